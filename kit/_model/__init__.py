@@ -1,0 +1,1 @@
+"""What every other layer shares: errors, stored records and the encoding of values."""

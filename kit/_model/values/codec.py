@@ -1,0 +1,156 @@
+"""One annotation's encoder and decoder.
+
+Encoding decodes what it wrote and compares, so a value that would change is refused before it is stored.
+The first byte of a payload says which encoding follows.
+"""
+
+import re
+from functools import cached_property
+from types import UnionType
+from typing import Any, Union, get_args, get_origin
+
+import msgspec
+
+from .. import limits
+from ..errors import PayloadError
+from . import models, tagged
+from .compare import check_same
+from .shapes import Refusal, type_name
+
+_NATIVE, _TAGGED, _JSON, _MEMBER = b"n", b"t", b"j", b"u"
+_pack = msgspec.msgpack.Encoder().encode
+_SELF_DESCRIBING = (type(None), bool, int, float, str, bytes)
+
+
+class Codec:
+    def __init__(self, annotation: Any, subject: str) -> None:
+        self.annotation = annotation
+        self.subject = subject
+        """What the values are, for messages: "the result of charge()"."""
+        self._trusted = [kind for kind in _SELF_DESCRIBING if annotation is Any or annotation is kind]
+
+    @cached_property
+    def label(self) -> str:
+        """The annotation's name, without modules, so that moving a class does not change it."""
+        plain = get_origin(self.annotation) is None
+        return re.sub(r"(\w+\.|<locals>\.)+", "", type_name(self.annotation) if plain else repr(self.annotation))
+
+    @property
+    def alternatives(self) -> list[Any]:
+        """Annotations that msgspec accepts and that together mean this one."""
+        return [member.annotation for member in self._members.values()] or [self.annotation]
+
+    def encode(self, value: Any) -> bytes:
+        try:
+            payload = self._encode(value)
+        except Refusal as refusal:
+            path = refusal.path if len(refusal.path) < 120 else refusal.path[:120] + "..."
+            raise PayloadError(f"{self.subject}, at ${path}: {refusal.problem}") from None
+        if len(payload) > limits.PAYLOAD_BYTES:
+            raise PayloadError(
+                f"{self.subject} takes {len(payload):,} bytes, over the limit of {limits.PAYLOAD_BYTES:,}; "
+                "put it in a file or an object store and pass its name"
+            )
+        return payload
+
+    def decode(self, payload: bytes) -> Any:
+        try:
+            return self._decode(payload)
+        except PayloadError:
+            raise
+        except Exception as error:  # Users' validators may raise anything.
+            raise PayloadError(f"{self.subject} does not fit {self.label}: {error}") from None
+
+    def _encode(self, value: Any) -> bytes:
+        if self._members:
+            return self._encode_member(value)
+        try:
+            payload = _NATIVE + _pack(value)
+            if type(value) not in self._trusted:
+                check_same(value, self._decode(payload))
+        except PayloadError:
+            raise
+        except Exception:  # The tagged encoding either keeps the value or says what is wrong.
+            payload = _TAGGED + tagged.pack(value)
+            check_same(value, self._check_fits(payload))
+        return payload
+
+    def _check_fits(self, payload: bytes) -> Any:
+        try:
+            return self._decode(payload)
+        except Exception as error:
+            raise PayloadError(
+                f"{self.subject} does not fit {self.label}: {error}; correct the value or its annotation"
+            ) from None
+
+    def _decode(self, payload: bytes) -> Any:
+        encoding = payload[:1]
+        body = payload[1:] if len(payload) < 4096 else memoryview(payload)[1:]
+        if encoding == _MEMBER:
+            label, inner = tagged.unpack(body)
+            return (self._members[label] if self._members else self)._decode(inner)
+        if self._members:
+            return self._decode_any_member(payload)
+        if encoding == _NATIVE:
+            return self._native.decode(body)
+        if encoding == _TAGGED:
+            return msgspec.convert(tagged.unpack(body), self.annotation, dec_hook=models.from_stored)
+        if encoding == _JSON:
+            return msgspec.json.decode(body, type=self.annotation, dec_hook=models.from_json)
+        raise ValueError("the stored bytes are damaged")
+
+    @cached_property
+    def _native(self) -> msgspec.msgpack.Decoder[Any]:
+        try:
+            return msgspec.msgpack.Decoder(self.annotation, dec_hook=models.from_stored)
+        except (TypeError, NameError) as error:
+            raise PayloadError(f"{self.subject} has an annotation that msgspec cannot use: {error}") from None
+
+    @cached_property
+    def _members(self) -> "dict[str, Codec]":
+        """The members of a union that msgspec cannot tell apart, such as one of two dataclasses."""
+        if get_origin(self.annotation) not in (Union, UnionType):
+            return {}
+        try:
+            msgspec.msgpack.Decoder(self.annotation)
+        except TypeError:
+            members = [Codec(member, self.subject) for member in get_args(self.annotation)]
+            return {member.label: member for member in members}
+        return {}
+
+    def _encode_member(self, value: Any) -> bytes:
+        likeliest_first = sorted(self._members.values(), key=lambda m: m.annotation is not type(value))
+        problems: list[Exception] = []
+        for member in likeliest_first:
+            try:
+                return _MEMBER + _pack([member.label, member._encode(value)])
+            except (Refusal, PayloadError) as problem:
+                problems.append(problem)
+        raise problems[0]
+
+    def _decode_any_member(self, payload: bytes) -> Any:
+        fitting = {}
+        for label, member in self._members.items():
+            try:
+                fitting[label] = member.decode(payload)
+            except PayloadError:
+                continue
+        if len(fitting) != 1:
+            raise ValueError(f"it could be {' or '.join(fitting)}" if fitting else "it fits no member")
+        return fitting.popitem()[1]
+
+
+UNTYPED = Codec(Any, "the value")
+
+
+def json_payload(text: bytes) -> bytes:
+    """A payload from a sender that has no types. The receiver's annotation gives it its meaning."""
+    return _JSON + text
+
+
+def plain(payload: bytes) -> Any:
+    """A payload as plain data, for display. Bytes that cannot be read are shown as they are."""
+    try:
+        return UNTYPED.decode(payload) if payload else None
+    except PayloadError:
+        return payload

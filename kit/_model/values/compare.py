@@ -1,0 +1,90 @@
+"""The strict equality of the value rule: same types, same order, same zone, and NaN equals NaN."""
+
+from collections import deque
+from collections.abc import Iterable
+from datetime import datetime, time
+from decimal import Decimal
+from functools import cached_property
+from reprlib import repr as brief
+from typing import Any
+
+from .. import limits
+from .shapes import NO_DEFAULT, Refusal, fields_of, is_model, type_name
+from .tagged import Fields, too_deep
+
+_PLAINLY_EQUAL = frozenset({type(None), bool, int, str, bytes})
+
+
+def check_same(given: Any, back: Any, depth: int = 0) -> None:
+    """Raise `Refusal` unless `back` is what was `given`."""
+    kind = type(given)
+    if kind is not type(back):
+        if kind is int and type(back) is float and given == back:
+            return
+        name, other = type_name(kind), "dict" if type(back) is Fields else type_name(type(back))
+        raise Refusal(f"this {name} would come back as {other}; annotate it as {name}, or convert it first")
+    if kind in _PLAINLY_EQUAL:
+        same = given == back
+    elif kind is float or kind is Decimal or kind is complex:
+        same = (kind is float and given == back != 0) or repr(given) == repr(back)
+    elif kind is datetime or kind is time:
+        same = given.tzinfo == back.tzinfo and _reading(given) == _reading(back)
+    elif depth >= limits.NESTING:
+        raise too_deep()
+    elif isinstance(given, list | tuple | deque):
+        if same := len(given) == len(back):
+            _check_each(range(len(given)), given, back, "[{}]", depth)
+    elif isinstance(given, dict):
+        if same := len(given) == len(back):
+            _check_each(given, given, back, " (the key {!r})", depth)
+            _check_each(given, given.values(), back.values(), "[{!r}]", depth)
+    elif isinstance(given, set | frozenset):
+        if same := len(given) == len(back):
+            twins = {member: member for member in back}
+            _check_each(given, given, [_twin(member, twins) for member in given], " (the member {!r})", depth)
+    elif (fields := fields_of(kind)) is not None:
+        ours, theirs = _state(given, fields), _state(back, fields)
+        if lost := ours.keys() - theirs.keys():
+            raise Refusal("it is not a field, so it would be lost; declare it").within(f".{min(lost)}")
+        _check_each(ours, ours.values(), [theirs[name] for name in ours], ".{}", depth)
+        same = True
+    else:
+        same = given == back
+    if not same:
+        raise Refusal(f"{brief(given)} would come back changed, as {brief(back)}; use plain data instead")
+
+
+def _check_each(places: Iterable[Any], given: Iterable[Any], back: Iterable[Any], step: str, depth: int) -> None:
+    for place, ours, theirs in zip(places, given, back):  # noqa: B905 (lengths are checked)
+        kind = type(ours)
+        if kind in _PLAINLY_EQUAL and kind is type(theirs) and ours == theirs:
+            continue
+        try:
+            check_same(ours, theirs, depth + 1)
+        except Refusal as refusal:
+            raise refusal.within(step.format(place)) from None
+
+
+def _reading(clock: datetime | time) -> tuple[Any, ...]:
+    return clock.replace(tzinfo=None), clock.fold, clock.utcoffset()
+
+
+def _twin(member: Any, twins: dict[Any, Any]) -> Any:
+    if member in twins:
+        return twins[member]
+    # NaN equals nothing, and a member that changed type may not equal its former self.
+    return next((twin for twin in twins if repr(twin) == repr(member)), next(iter(twins)))
+
+
+def _state(value: Any, fields: Iterable[Any]) -> dict[str, Any]:
+    kind = type(value)
+    state = {field.name: getattr(value, field.name, NO_DEFAULT) for field in fields}
+    attributes = getattr(value, "__dict__", {})
+    if not attributes.keys() <= state.keys():
+        for name, attribute in attributes.items():
+            if name != "__orig_class__" and not isinstance(getattr(kind, name, None), cached_property):
+                state[name] = attribute
+    if is_model(kind):
+        state |= value.__pydantic_extra__ or {}
+        state |= value.__pydantic_private__ or {}
+    return state
