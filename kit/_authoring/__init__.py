@@ -1,0 +1,1 @@
+"""What workflow and step code is written with."""

@@ -1,0 +1,71 @@
+"""`kit.Saga`: undoing finished steps when a later one fails."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
+from types import TracebackType
+from typing import Any, ParamSpec, Self
+
+from .._model.errors import CompensationError, UsageError
+from .._replay.execution import Execution
+from .._replay.tasks import PatientFuture
+from .context import require_workflow
+
+P = ParamSpec("P")
+
+
+class Saga:
+    """Runs its compensations, in reverse order, only if its block fails or is cancelled."""
+
+    def __init__(self) -> None:
+        self._execution: Execution | None = None
+        self._compensations: list[partial[Awaitable[Any]]] = []
+
+    async def __aenter__(self) -> Self:
+        self._execution = require_workflow("kit.Saga")
+        return self
+
+    def on_failure(self, step: Callable[P, Awaitable[Any]], /, *args: P.args, **kwargs: P.kwargs) -> None:
+        """Register `step(*args, **kwargs)`. Do so before the step that it undoes, which may fail halfway."""
+        if self._execution is None:
+            raise UsageError("on_failure() works only inside `async with kit.Saga() as saga`")
+        if isinstance(step, Coroutine):
+            step.close()
+            raise UsageError("on_failure() takes the step and its arguments apart: on_failure(refund, order)")
+        inspect.signature(step).bind(*args, **kwargs)  # A wrong argument should not wait for a failure to show.
+        self._compensations.append(partial(step, *args, **kwargs))
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        execution, self._execution = self._execution, None
+        assert execution is not None
+        if error is None or not self._compensations or execution.is_unwinding(error):
+            return
+        began = execution.seq
+        execution.blame(error, began)
+        # In a task of its own, so that a second cancel waits for the compensations instead of cutting them.
+        undoing = execution.loop.create_task(self._compensate())
+        finished: PatientFuture[None] = PatientFuture(loop=execution.loop)
+        finished.on_cancel = lambda: True
+        undoing.add_done_callback(lambda _: finished.settle(None))
+        try:
+            await finished
+        except BaseException as interruption:
+            execution.blame(interruption, began)
+            if not undoing.done() or undoing.cancelled() or not undoing.result():
+                raise
+        if problems := undoing.result():
+            failure = CompensationError(f"could not undo after {error!r}: {'; '.join(problems)}")
+            execution.blame(failure, began)
+            raise failure from error
+
+    async def _compensate(self) -> list[str]:
+        problems = []
+        while self._compensations:
+            compensation = self._compensations.pop()
+            try:
+                await compensation()
+            except Exception as error:  # The others still have to run.
+                problems.append(f"{getattr(compensation.func, '__name__', compensation.func)} raised {error!r}")
+        return problems

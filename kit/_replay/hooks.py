@@ -1,0 +1,77 @@
+"""All that kit knows about the insides of asyncio and anyio. CI runs the replay tests on each Python."""
+
+import asyncio
+import sys
+from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import Any
+
+running_loop: Callable[[], asyncio.AbstractEventLoop | None] = asyncio._get_running_loop
+set_running_loop = asyncio._set_running_loop
+
+_TASKS_MODULE = vars(asyncio.tasks)
+_WRAP_FUTURE = asyncio.wrap_future.__code__
+TASK_IS_PER_THREAD = sys.version_info >= (3, 14)
+"""From 3.14, a task of one loop must step aside while another loop runs inside it."""
+
+
+def leave_task(loop: asyncio.AbstractEventLoop | None) -> asyncio.Task[Any] | None:
+    task = asyncio.current_task(loop) if loop else None
+    if loop and task:
+        asyncio._leave_task(loop, task)
+    return task
+
+
+def enter_task(task: asyncio.Task[Any]) -> None:
+    asyncio._enter_task(task.get_loop(), task)
+
+
+def asyncio_caller(frame: FrameType | None) -> FrameType | None:
+    """The outermost of the `asyncio.tasks` frames that start at `frame`: the function that the user called."""
+    caller = None
+    while frame is not None and frame.f_globals is _TASKS_MODULE:
+        caller = frame
+        if frame.f_code.co_name in ("wait_for", "as_completed", "__init__"):
+            break
+        frame = frame.f_back
+    return caller
+
+
+def is_wait_for(caller: FrameType) -> bool:
+    """On 3.11 alone, `wait_for` runs its coroutine in a task."""
+    return caller.f_code.co_name == "wait_for"
+
+
+def as_completed_input(caller: FrameType) -> Iterable[Any] | None:
+    """What was passed to `as_completed`, if that is the caller."""
+    if caller.f_code.co_qualname == "as_completed":
+        return caller.f_locals["fs"]  # type: ignore[no-any-return]
+    if caller.f_code.co_qualname == "_AsCompletedIterator.__init__":
+        return caller.f_locals["aws"]  # type: ignore[no-any-return]
+    return None
+
+
+def is_sleep(frame: FrameType) -> bool:
+    return frame.f_code is asyncio.sleep.__code__
+
+
+def is_wrap_future(frame: FrameType) -> bool:
+    return frame.f_code is _WRAP_FUTURE
+
+
+def is_foreign_future_error(error: BaseException) -> bool:
+    text = str(error) if type(error) in (RuntimeError, ValueError) else ""
+    return "to a different loop" in text or "bound to a different event loop" in text
+
+
+def is_anyio_poll(callback: object) -> bool:
+    """A cancelled anyio scope schedules this again and again until its tasks have left it."""
+    return getattr(callback, "__name__", None) == "_deliver_cancellation"
+
+
+def is_anyio_cancel(message: object) -> bool:
+    return isinstance(message, str) and message.startswith("Cancelled via cancel scope")
+
+
+def is_anyio_thread_wait(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "run_sync_in_worker_thread"

@@ -1,0 +1,289 @@
+"""The event loop that each run has to itself: a FIFO queue, the time of the last event, and no I/O.
+
+The order in which it runs callbacks decides how histories replay, so that order is part of the format.
+"""
+
+import asyncio
+import atexit
+import contextvars
+import ctypes
+import math
+import sys
+import traceback
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any, NoReturn, Protocol
+
+from .._model.errors import UsageError
+from . import hooks, stacks
+from .tasks import Branch, Deferred, Future, Task
+
+_live: set["Loop"] = set()
+"""Keeps runs from the garbage collector, which would run their `finally` blocks outside any run."""
+
+
+class Handle:
+    __slots__ = ("args", "callback", "context", "live")
+
+    def __init__(self, callback: Callable[..., object], args: Any, context: contextvars.Context | None) -> None:
+        self.callback = callback
+        self.args = args
+        self.context = contextvars.copy_context() if context is None else context
+        self.live = True
+
+    def cancel(self) -> None:
+        self.live = False
+
+    def cancelled(self) -> bool:
+        return not self.live
+
+
+class Owner(Protocol):
+    def start_timer(self, when: float, name: str, handle: Handle) -> Any: ...
+    def report(self, message: str, error: BaseException | None) -> None: ...
+    def intruded(self) -> None: ...
+
+
+def misuse(what: str, line: str | None = None) -> UsageError:
+    line = line or stacks.users_line(traceback.walk_stack(sys._getframe()))
+    return UsageError(f"workflow code cannot use {what}, at {line}; move this into a @kit.step")
+
+
+class Loop(asyncio.AbstractEventLoop):
+    def __init__(self, owner: Owner) -> None:
+        self.owner = owner
+        self.now = 0.0
+        self.tasks: dict[Task[Any], None] = {}
+        self.callbacks_run = 0
+        self._ready: deque[Handle] = deque()
+        self._polls: list[Handle] = []
+        self._poll_countdown = 0
+        self._cancel_wakeups: list[tuple[str, list[Handle]]] = []
+        self._generators: list[AsyncGenerator[Any, Any]] = []
+        self._prune_generators_at = 64
+        self._unstarted: list[Any] = []
+        self._no_task = Branch("c", 0)
+        self._outside: tuple[Any, Any, asyncio.Task[Any] | None] | None = None
+        self._closed = False
+        _live.add(self)
+
+    # Driving
+
+    def __enter__(self) -> None:
+        host = hooks.running_loop()
+        host_task = hooks.leave_task(host) if hooks.TASK_IS_PER_THREAD else None
+        self._outside = host, sys.get_asyncgen_hooks(), host_task
+        sys.set_asyncgen_hooks(self._keep_generator, None)
+        hooks.set_running_loop(self)
+
+    def __exit__(self, *_: object) -> None:
+        assert self._outside is not None
+        host, generator_hooks, host_task = self._outside
+        self._outside = None
+        hooks.set_running_loop(host)
+        sys.set_asyncgen_hooks(*generator_hooks)
+        if host_task is not None:
+            hooks.enter_task(host_task)
+
+    def run_until(self, count: int) -> bool:
+        """Run callbacks until `callbacks_run` reaches `count`. Returns whether the loop went idle first."""
+        ready = self._ready
+        while self.callbacks_run < count:
+            if self._polls and (not ready or self._poll_countdown <= 0):
+                self._poll()
+            if not ready:
+                return True
+            self.callbacks_run += 1
+            self._poll_countdown -= 1
+            self.invoke(ready.popleft())
+        return False
+
+    def invoke(self, handle: Handle) -> None:
+        if handle.live:
+            try:
+                handle.context.run(handle.callback, *handle.args)
+            except (Exception, asyncio.CancelledError) as error:
+                self.owner.report("a callback raised", error)
+        if self._cancel_wakeups:
+            for _, wakeups in sorted(self._cancel_wakeups, key=lambda entry: entry[0]):
+                self._ready += wakeups
+            self._cancel_wakeups.clear()
+
+    def _poll(self) -> None:
+        """Let anyio's cancelled scopes look again. That alone does not keep the loop busy."""
+        polls, self._polls = self._polls, []
+        for handle in polls:
+            self.invoke(handle)
+        self._poll_countdown = len(self._ready)
+
+    @contextmanager
+    def in_task_order(self, task: Task[Any]) -> Iterator[None]:
+        """anyio cancels scopes in address order, so hold back what that wakes, and sort it."""
+        before = len(self._ready)
+        yield
+        wakeups = [self._ready.pop() for _ in range(len(self._ready) - before)]
+        self._cancel_wakeups.append((task.branch.path, wakeups[::-1]))
+
+    def branch(self) -> Branch:
+        task = asyncio.current_task(self)
+        if type(task) is Task:
+            return task.branch
+        if task is None:
+            return self._no_task
+        raise UsageError("a task made with asyncio.Task() cannot replay; use asyncio.create_task()")
+
+    def close_generators(self) -> bool:
+        """Start closing the async generators that were left unfinished. Returns whether there were any."""
+        unfinished, self._generators = self._open_generators(), []
+        for generator in unfinished:
+            self.create_task(generator.aclose())
+        return bool(unfinished)
+
+    def _keep_generator(self, generator: AsyncGenerator[Any, Any]) -> None:
+        # Held until the workflow ends, because when one is collected is not repeatable.
+        if len(self._generators) >= self._prune_generators_at:
+            self._generators = self._open_generators()
+            self._prune_generators_at = 64 + 2 * len(self._generators)
+        self._generators.append(generator)
+
+    def _open_generators(self) -> list[AsyncGenerator[Any, Any]]:
+        return [it for it in self._generators if it.ag_frame is not None]  # type: ignore[attr-defined]
+
+    def close(self) -> None:
+        """Unwind every task. One that will not end is left suspended, and is never finalised."""
+        self._closed = True
+        if self.tasks or self._generators:
+            with self:
+                for _ in range(100):
+                    for task in list(self.tasks):
+                        task.cancel()
+                    self.run_until(self.callbacks_run + 1000 + 10 * len(self.tasks))
+                    if not self.tasks and not self.close_generators():
+                        break
+        if self.tasks:
+            _never_finalise(self)
+        _live.discard(self)
+
+    # What asyncio and anyio call
+
+    def call_soon(self, callback: Any, *args: Any, context: contextvars.Context | None = None) -> Any:  # type: ignore[override]
+        handle = Handle(callback, args, context)
+        if self._outside is None:
+            self.owner.intruded()
+        elif args and hooks.is_anyio_poll(callback):
+            if not self._polls:
+                self._poll_countdown = len(self._ready)
+            self._polls.append(handle)
+        else:
+            self._ready.append(handle)
+        return handle
+
+    def call_soon_threadsafe(self, callback: Any, *args: Any, context: Any = None) -> Any:  # type: ignore[override]
+        if hooks.running_loop() is self:
+            return self.call_soon(callback, *args, context=context)
+        self.owner.intruded()
+        return Handle(callback, args, context)
+
+    def call_later(self, delay: float, callback: Any, *args: Any, context: Any = None) -> Any:  # type: ignore[override]
+        name = "sleep" if hooks.is_sleep(sys._getframe(1)) else "deadline"
+        return self._start_timer(self.now + delay, name, Handle(callback, args, context))
+
+    def call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> Any:  # type: ignore[override]
+        return self._start_timer(when, "deadline", Handle(callback, args, context))
+
+    def _start_timer(self, when: float, name: str, handle: Handle) -> Any:
+        if math.isnan(when):
+            raise UsageError("a delay or deadline cannot be NaN")
+        return self.owner.start_timer(when, name, handle)
+
+    def create_future(self) -> asyncio.Future[Any]:
+        if hooks.is_wrap_future(sys._getframe(1)):
+            raise misuse("a thread's future")
+        future: Future[Any] = Future(loop=self)
+        future.rank = self.branch().next_hash()
+        return future
+
+    def create_task(self, coro: Any, *, name: Any = None, context: Any = None, **_: Any) -> Task[Any]:
+        caller = hooks.asyncio_caller(sys._getframe(1))
+        if caller is not None and hooks.is_wait_for(caller):
+            # Later Pythons use no task here, so this one counts as its caller.
+            return self.start_task(coro, self.branch(), name, context)
+        if caller is not None:
+            coro = self._in_given_order(coro, caller)
+        return self.start_task(coro, self.branch().spawn(), name, context)
+
+    def start_task(self, coro: Any, branch: Branch, name: Any = None, context: Any = None) -> Task[Any]:
+        coro = coro.coroutine() if isinstance(coro, Deferred) else coro
+        task: Task[Any] = Task(coro, branch, loop=self, name=name or f"Task-{branch.path}", context=context)
+        if branch.task is None:
+            branch.task = task
+        self.tasks[task] = None
+        task.add_done_callback(self._forget)
+        return task
+
+    def _forget(self, task: Task[Any]) -> None:
+        del self.tasks[task]
+        if task.branch.task is task:
+            task.branch.task = None
+
+    def _in_given_order(self, coro: Any, caller: FrameType) -> Any:
+        """`as_completed` starts coroutines in address order. Start them in the order given instead."""
+        given = hooks.as_completed_input(caller)
+        if given is None:
+            return coro
+        if not self._unstarted and isinstance(given, list | tuple | dict):
+            coroutines = [item for item in dict.fromkeys(given) if not asyncio.isfuture(item)]
+            if all(map(asyncio.iscoroutine, coroutines)):
+                self._unstarted = coroutines[::-1]
+        if self._unstarted:
+            return self._unstarted.pop()
+        if isinstance(coro, Deferred):
+            return coro
+        line = stacks.users_line(traceback.walk_stack(caller))
+        raise UsageError(
+            f"as_completed, at {line}, would start these coroutines in an order that cannot replay; "
+            "pass it a list of them, or wrap each in asyncio.create_task()"
+        )
+
+    def time(self) -> float:
+        return self.now
+
+    def is_running(self) -> bool:
+        return self._outside is not None
+
+    def is_closed(self) -> bool:
+        return self._closed
+
+    def get_debug(self) -> bool:
+        return False
+
+    def get_task_factory(self) -> None:
+        return None
+
+    def call_exception_handler(self, context: dict[str, Any]) -> None:
+        self.owner.report(context["message"], context.get("exception"))
+
+
+def _refuse(what: str) -> Callable[..., NoReturn]:
+    def method(*_: object, **__: object) -> NoReturn:
+        raise misuse(what)
+
+    return method
+
+
+for _name, _method in vars(asyncio.AbstractEventLoop).items():
+    if not _name.startswith("_") and _name not in vars(Loop):
+        _what = "threads" if _name == "run_in_executor" else "real I/O"
+        setattr(Loop, _name, _refuse(f"{_what} (loop.{_name})"))
+
+
+def _never_finalise(loop: Loop) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(loop))
+
+
+@atexit.register
+def _spare_live_runs() -> None:
+    for loop in _live:
+        _never_finalise(loop)

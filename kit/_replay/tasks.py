@@ -1,0 +1,132 @@
+"""Tasks and futures that behave the same on every replay.
+
+asyncio iterates over sets of them, so they hash by their place in the run instead of by address.
+"""
+
+import asyncio
+import random
+from collections.abc import Callable, Coroutine, Generator
+from typing import Any, Generic, TypeVar
+
+from . import hooks
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Branch:
+    """A task's place in its run, and the counters that name what it does.
+
+    A path is the creator's path and the spawn number, so it does not depend on how tasks interleave.
+    """
+
+    __slots__ = ("calls", "draws", "parent", "path", "random", "rank", "spawns", "task", "timers", "values")
+
+    def __init__(self, path: str, rank: int, parent: "Branch | None" = None) -> None:
+        self.path = path
+        self.rank = rank
+        self.parent = parent
+        self.task: asyncio.Task[Any] | None = None
+        self.spawns = self.calls = self.timers = self.draws = self.values = 0
+        self.random: tuple[str, random.Random] | None = None
+
+    def spawn(self) -> "Branch":
+        self.spawns += 1
+        return Branch(f"{self.path}.{self.spawns}", (self.rank * 1_000_003 + self.spawns) % (2**61 - 1), self)
+
+    def next_hash(self) -> int:
+        """A hash for an object that this task makes."""
+        self.values += 1
+        return self.rank * 31 + self.values
+
+
+class Task(asyncio.Task[T]):
+    branch: Branch
+    rank: int
+
+    def __init__(self, coroutine: Coroutine[Any, Any, T], branch: Branch, **options: Any) -> None:
+        self.branch = branch
+        self.rank = branch.rank
+        super().__init__(coroutine, **options)
+
+    def __hash__(self) -> int:
+        return self.rank
+
+    def cancel(self, msg: Any = None) -> bool:
+        if not hooks.is_anyio_cancel(msg):
+            return super().cancel(msg)
+        with self.get_loop().in_task_order(self):  # type: ignore[attr-defined]
+            return super().cancel(msg)
+
+
+class Future(asyncio.Future[T]):
+    rank = 0
+
+    def __hash__(self) -> int:
+        return self.rank
+
+
+class PatientFuture(asyncio.Future[T]):
+    """Cancelling it is a request: the await ends, as cancelled, only when the work behind it has stopped."""
+
+    on_cancel: Callable[[], bool] | None = None
+    """Asks the work to stop, and says whether to wait for that. Without one, there is no wait."""
+    _request: tuple[Any] | None = None
+
+    def cancel(self, msg: Any = None) -> bool:
+        if self.done():
+            return False
+        if self._request is None:
+            self._request = (msg,)
+            if self.on_cancel is None or not self.on_cancel():
+                return super().cancel(msg)
+        elif hooks.is_anyio_cancel(self._request[0]):
+            self._request = (msg,)  # An anyio scope swallows its own cancel, but must not swallow another.
+        if self.get_loop().is_closed():
+            return super().cancel(msg)
+        return True
+
+    def settle(self, value: T, error: BaseException | None = None) -> None:
+        if self.done():
+            return
+        if self._request is not None:
+            super().cancel(self._request[0])
+        elif error is None:
+            self.set_result(value)
+        else:
+            self.set_exception(RuntimeError(repr(error)) if isinstance(error, StopIteration) else error)
+
+
+class Deferred(Coroutine[Any, Any, T_co], Generic[T_co]):
+    """A call that does nothing until it is awaited. Unlike a coroutine, it hashes the same on replay."""
+
+    __slots__ = ("_coroutine", "_hash", "used")
+
+    def __init__(self, stable_hash: int | None) -> None:
+        self._hash = id(self) >> 4 if stable_hash is None else stable_hash
+        self._coroutine: Coroutine[Any, Any, T_co] | None = None
+        self.used = False
+
+    async def perform(self) -> T_co:
+        raise NotImplementedError
+
+    def coroutine(self) -> Coroutine[Any, Any, T_co]:
+        self.used = True
+        if self._coroutine is None:
+            self._coroutine = self.perform()
+        return self._coroutine
+
+    def __await__(self) -> Generator[Any, None, T_co]:
+        return (yield from self.coroutine().__await__())
+
+    def send(self, value: Any, /) -> Any:
+        return self.coroutine().send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self.coroutine().throw(*error)
+
+    def close(self) -> None:
+        self.coroutine().close()
+
+    def __hash__(self) -> int:
+        return self._hash
