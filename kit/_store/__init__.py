@@ -1,0 +1,1 @@
+"""Storage. The rules of a run's life are written once, against the narrow seam in `seam.py`."""

@@ -1,0 +1,173 @@
+"""Queries that change nothing."""
+
+import heapq
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+import msgspec
+
+from .._model.errors import Error, RunNotFound
+from .._model.records import Created, Ending, Status, Turn, decode_ending, decode_event, decode_turn
+from .rows import COLUMNS, Mail, RunRow, from_columns
+from .seam import Rows, Sql
+
+T = TypeVar("T")
+_PAGE = 1000
+_LAST = 2**63 - 1
+
+
+class Damaged(Error):
+    """One run's stored data cannot be read."""
+
+
+def _decoded(decode: Callable[[bytes], T], body: bytes, what: str) -> T:
+    try:
+        return decode(body)
+    except (msgspec.DecodeError, TypeError, ValueError) as error:
+        raise Damaged(f"{what} is damaged ({error}); restore it from a backup, or terminate the run") from None
+
+
+@contextmanager
+def _noting(damaged: list[str] | None) -> Iterator[None]:
+    try:
+        yield
+    except Damaged as damage:
+        if damaged is None:
+            raise
+        damaged.append(str(damage))
+
+
+async def run(sql: Sql, run_id: str) -> RunRow:
+    return (await run_and_ending(sql, run_id, with_ending=False))[0]
+
+
+async def run_and_ending(sql: Sql, run_id: str, with_ending: bool = True) -> tuple[RunRow, Ending | None]:
+    ending = "(SELECT ending FROM kit_endings WHERE run = pk)" if with_ending else "NULL"
+    for *columns, body in await sql.fetch(f"SELECT {COLUMNS}, {ending} FROM kit_runs WHERE id = ?", run_id):
+        row = from_columns(columns)
+        closed = with_ending and row.closed_at is not None
+        return row, _decoded(decode_ending, body, f"the result of run {run_id!r}") if closed else None
+    raise RunNotFound(f"there is no run {run_id!r}")
+
+
+async def turns(sql: Sql, pk: int, first_seq: int = 0, damaged: list[str] | None = None) -> list[Turn]:
+    """The journal from `first_seq`. Given a list for it, damage is noted there and ends the journal."""
+    found: list[Turn] = []
+    with _noting(damaged):
+        while page := await sql.fetch(
+            "SELECT seq, turn FROM kit_journal WHERE run = ? AND seq >= ? ORDER BY seq LIMIT ?",
+            pk, first_seq + len(found), _PAGE,
+        ):  # fmt: skip
+            _decode_turns(page, first_seq + len(found), found)
+            if len(page) < _PAGE:
+                break
+        if not found and not first_seq:
+            raise Damaged("its history is missing; restore it from a backup, or terminate the run")
+    return found
+
+
+async def first_turns(sql: Sql, pks: list[int]) -> dict[str, Turn]:
+    """By seed. One that is damaged is left for `turns` to report."""
+    found = {}
+    for (body,) in await sql.fetch("SELECT turn FROM kit_journal WHERE run = ANY(?) AND seq = 0", pks):
+        with suppress(Damaged):
+            if isinstance((turn := _decoded(decode_turn, body, "")).event, Created):
+                found[turn.event.seed] = turn
+    return found
+
+
+def _decode_turns(page: Rows, expected: int, found: list[Turn]) -> None:
+    for seq, body in page:
+        if seq != expected:
+            raise Damaged(f"checkpoint {expected} is missing; restore it from a backup, or terminate the run")
+        try:
+            found.append(decode_turn(body))
+        except Exception:
+            _decoded(decode_turn, body, f"checkpoint {seq}")
+        expected += 1
+
+
+async def inbox(sql: Sql, pk: int, after: int = 0, up_to: int = _LAST, damaged: list[str] | None = None) -> list[Mail]:
+    query = "SELECT seq, at, event FROM kit_inbox WHERE run = ? AND seq > ? AND seq <= ? ORDER BY seq"
+    found = []
+    with _noting(damaged):
+        for seq, at, body in await sql.fetch(query, pk, after, up_to):
+            found.append(Mail(seq, at, _decoded(decode_event, body, f"inbox item {seq}")))
+    return found
+
+
+async def listed(
+    sql: Sql, statuses: Sequence[Status], workflow: str | None, parent: str | None, limit: int, after: str | None
+) -> list[RunRow]:
+    """Newest first. Each query walks one index in order, so the cost does not depend on what is stored."""
+    terms: dict[str, Any] = {"pk < ?": _LAST if after is None else (await run(sql, after)).pk}
+    if workflow is not None:
+        terms["workflow = ?"] = workflow
+    alternatives: list[dict[str, Any]] = [{}]
+    if parent is not None:
+        terms["parent = ?"] = parent
+        if statuses:  # The `||` keeps the planner on the parent's index.
+            terms["status || '' = ANY(?)"] = [status.value for status in statuses]
+        if workflow is not None:
+            terms["workflow || '' = ?"] = terms.pop("workflow = ?")
+    elif statuses or workflow is not None:
+        alternatives = [{"status = ?": status.value} for status in statuses or Status]
+    pages: list[Sequence[Any]] = []
+    for alternative in alternatives:
+        where = terms | alternative
+        query = f"SELECT {COLUMNS} FROM kit_runs WHERE {' AND '.join(where)} ORDER BY pk DESC LIMIT ?"
+        pages += await sql.fetch(query, *where.values(), limit)
+    return [from_columns(columns) for columns in heapq.nlargest(limit, pages, key=lambda columns: columns[0])]
+
+
+async def counts(sql: Sql, workflow: str | None, most: int) -> dict[Status, int]:
+    """How many runs have each status, counting no further than `most`."""
+    narrowed, given = ("", ()) if workflow is None else ("workflow = ? AND ", (workflow,))
+    query = f"SELECT count(*) FROM (SELECT 1 FROM kit_runs WHERE {narrowed}status = ? LIMIT ?) AS found"
+    return {status: (await sql.fetch(query, *given, status.value, most))[0][0] for status in Status}
+
+
+async def pending(sql: Sql) -> int:
+    return int((await sql.fetch("SELECT count(*) FROM kit_runs WHERE status = 'pending'"))[0][0])
+
+
+async def queue_loads(sql: Sql, served: list[str]) -> dict[str, tuple[int, int]]:
+    """For each queue in use, how many runs are executing and how many wait to leave it."""
+    counted = "SELECT queue, count(*) FROM kit_runs WHERE {} GROUP BY queue"
+    running, ready, held = [
+        {queue: count for queue, count in await sql.fetch(counted.format(condition))}
+        for condition in (
+            "owner IS NOT NULL AND owner > 0",
+            "gate = 2",
+            "gate < 3 AND queue_key IS NOT NULL AND gate + 0 = 1",
+        )
+    ]
+    names = {*served, *running, *ready, *held}
+    return {name: (running.get(name, 0), ready.get(name, 0) + held.get(name, 0)) for name in names}
+
+
+async def versions(sql: Sql, ids: list[str]) -> Rows:
+    return await sql.fetch("SELECT id, seed, version FROM kit_runs WHERE id = ANY(?)", ids)
+
+
+async def owned(sql: Sql, engine: int) -> Rows:
+    query = "SELECT id, version FROM kit_runs WHERE owner IS NOT NULL AND owner = ?"
+    return await sql.fetch(query, engine)
+
+
+async def feed(sql: Sql, run_id: str, name: str, after: int | None) -> tuple[RunRow, Rows]:
+    """The run, and the next page of its feed; with no `after`, only the last entry."""
+    row = await run(sql, run_id)
+    last = row.details.feeds.get(name, 0)
+    after = last - 1 if after is None else after
+    query = """SELECT seq, attempt, value FROM kit_feeds WHERE run = ? AND name = ? AND seq > ? AND seq <= ?
+        ORDER BY seq LIMIT 500"""
+    return row, await sql.fetch(query, row.pk, name, after, last) if last > after else []
+
+
+async def reply(sql: Sql, run_id: str, name: str, key: str) -> tuple[RunRow, Ending | None]:
+    row = await run(sql, run_id)
+    query = "SELECT reply FROM kit_keys WHERE run = ? AND name = ? AND key = ? AND reply IS NOT NULL"
+    found = await sql.fetch(query, row.pk, name, key)
+    return row, _decoded(decode_ending, found[0][0], "the reply") if found else None

@@ -1,0 +1,194 @@
+"""What an operator can do to a run: pause, resume, fork and delete it."""
+
+from .._model.errors import RunClosed, RunExists, UsageError
+from .._model.records import (
+    Cancelled,
+    Done,
+    Forked,
+    Issued,
+    Linked,
+    Message,
+    Resumed,
+    SetAside,
+    Status,
+    Turn,
+    decode_ending,
+    encode,
+    standing_turns,
+)
+from . import lifecycle, reads
+from .rows import Details, Gate, Mail, RunRow
+from .transaction import APPEND_TURN, Transaction
+
+_AWAITS_ANOTHER_RUN = ("child", "start", "send", "cancel")
+
+
+async def pause(tx: Transaction, run_id: str) -> None:
+    row = await tx.get(run_id)
+    if row.closed_at is not None:
+        raise RunClosed(f"run {run_id!r} is {row.status}, so it cannot be paused")
+    if row.status is Status.BLOCKED:
+        return
+    row.status, row.wake_at, row.details.waiting_on = Status.PAUSED, None, None
+    if row.gate != Gate.SLOT:
+        row.gate = None
+        lifecycle.move_line(tx, row)
+    tx.save(row)
+
+
+async def resume(tx: Transaction, run_id: str) -> None:
+    row = await tx.get(run_id)
+    if row.status is Status.FAILED:
+        await _reopen(tx, row)
+    elif row.closed_at is not None:
+        raise RunClosed(f"run {run_id!r} is {row.status}, so it cannot be resumed; fork it instead")
+    elif row.halted:
+        lift_halt(tx, row)
+
+
+def lift_halt(tx: Transaction, row: RunRow) -> None:
+    details = row.details
+    if details.halted_at is not None:
+        details.suspended += max(0, tx.now - details.halted_at)
+    details.halted_at = details.error = None
+    details.crashes, details.on_trial = 0, False
+    if row.owner is not None:
+        row.status = Status.RUNNING
+    else:
+        row.status = Status.WAITING if details.begun and details.admitted else Status.PENDING
+        lifecycle.enqueue(tx, row)
+    tx.save(row)
+
+
+async def _reopen(tx: Transaction, row: RunRow) -> None:
+    await tx.flush()
+    turns = await reads.turns(tx.sql, row.pk)
+    since = row.details.failed_at or len(turns)
+    superseded = [(seq, turn) for seq, turn in standing_turns(turns) if seq >= since]
+    if effect := row.details.sealed_by or _effect_of(superseded):
+        raise UsageError(
+            f"run {row.id!r} cannot be resumed, because its failure has had effects: {effect}. "
+            f"Use fork(at={since}) or an earlier checkpoint to go on in a new run."
+        )
+    failure = decode_ending(await lifecycle.ending_of(tx, row)).failure
+    await tx.fetch("DELETE FROM kit_endings WHERE run = ?", row.pk)
+    tx.write(APPEND_TURN, row.pk, len(turns), encode(Turn(max(tx.now, turns[-1].at), Resumed(since, failure))))
+    _deliver_again(tx, row, turns, [turn for _, turn in superseded])
+    row.details.halted_at, row.closed_at, row.queued_at = row.closed_at, None, None
+    row.details.admitted = False
+    tx.changes.endings.pop(row.id, None)
+    await lifecycle.count_child(tx, row, +1)
+    lift_halt(tx, row)
+
+
+def _effect_of(superseded: list[tuple[int, Turn]]) -> str | None:
+    for seq, turn in superseded:
+        stopped = {call.id for call in turn.calls if call.kind == "stop"}
+        for call in turn.calls:
+            # A step that was stopped in the turn that issued it never began.
+            if call.target or (call.kind == "step" and call.id not in stopped):
+                return f"at checkpoint {seq} it went on to {'cancel' if call.kind == 'stop' else 'call'} {call.name}"
+    return None
+
+
+def _deliver_again(tx: Transaction, row: RunRow, turns: list[Turn], superseded: list[Turn]) -> None:
+    """Return to the inbox what the superseded turns took in, except for the failures of steps."""
+    steps = {call.id for turn in turns for call in turn.calls if call.kind == "step"}
+    for turn in superseded:
+        event = turn.event.message if isinstance(turn.event, SetAside) else turn.event
+        if isinstance(event, Message):
+            tx.put_mail(row, Mail(event.number, event.sent_at, event))
+        elif (
+            isinstance(event, Linked)
+            or event == Cancelled(timed_out=False)
+            or (isinstance(event, Done) and (event.call not in steps or event.ending.status is Status.COMPLETED))
+        ):
+            row.inbox_seq += 1
+            tx.put_mail(row, Mail(row.inbox_seq, turn.at, event))
+
+
+async def fork(tx: Transaction, run_id: str, at: int, fork_id: str, seed: str) -> RunRow:
+    source = await tx.get(run_id)
+    if await tx.find(fork_id) is not None:
+        raise RunExists(f"run {fork_id!r} exists; choose another id for the fork")
+    await tx.flush()
+    turns = await reads.turns(tx.sql, source.pk)
+    if not 0 <= at <= len(turns):
+        raise UsageError(f"run {run_id!r} has checkpoints 0 to {len(turns) - 1}, so it cannot be forked at {at}")
+    at = max(at, 1)  # Every run needs its arguments.
+    if call := _open_call(turns[:at]):
+        raise UsageError(
+            f"run {run_id!r} cannot be forked at {at}, where it waits on its child or peer {call.target!r}; "
+            "choose a checkpoint before that call or after its end"
+        )
+    details = Details(source.details.fingerprint, source.details.original_workflow, begun=at > 1)
+    details.timeout, details.earlier_turns = source.details.timeout, source.details.earlier_turns
+    row = RunRow(
+        await tx.unused_pk(), fork_id, source.workflow, source.queue, source.queue_key, source.priority,
+        None, tx.now, Status.PENDING, seed, inbox_seq=source.inbox_seq, details=details,
+    )  # fmt: skip
+    await tx.fetch(
+        "INSERT INTO kit_journal SELECT CAST(? AS bigint), seq, turn FROM kit_journal WHERE run = ? AND seq < ?",
+        row.pk, source.pk, at,
+    )  # fmt: skip
+    tx.write(APPEND_TURN, row.pk, at, encode(Turn(max(tx.now, turns[at - 1].at), Forked(run_id, seed))))
+    await _copy_feeds(tx, source, row, details.earlier_turns + at)
+    await _copy_unread(tx, source, row, turns, at)
+    lifecycle.enqueue(tx, row)
+    return row
+
+
+def _open_call(turns: list[Turn]) -> Issued | None:
+    open_calls: dict[str, Issued] = {}
+    for _, turn in standing_turns(turns):
+        if isinstance(turn.event, Done):
+            open_calls.pop(turn.event.call, None)
+        open_calls |= {call.id: call for call in turn.calls if call.kind in _AWAITS_ANOTHER_RUN}
+    return next(iter(open_calls.values()), None)
+
+
+async def _copy_feeds(tx: Transaction, source: RunRow, row: RunRow, before: int) -> None:
+    await tx.fetch(
+        "INSERT INTO kit_feeds SELECT CAST(? AS bigint), name, seq, turn, attempt, value FROM kit_feeds "
+        "WHERE run = ? AND turn < ?",
+        row.pk, source.pk, before,
+    )  # fmt: skip
+    last = await tx.fetch("SELECT name, max(seq) FROM kit_feeds WHERE run = ? GROUP BY name", row.pk)
+    row.details.feeds = {name: seq for name, seq in last}
+
+
+async def _copy_unread(tx: Transaction, source: RunRow, row: RunRow, turns: list[Turn], at: int) -> None:
+    """Copy the signals that had arrived by the cut, but that the workflow took later or not at all."""
+    arrived = turns[at].seen if at < len(turns) else source.inbox_seq
+    taken = {turn.event.number for _, turn in standing_turns(turns[: at + 1]) if isinstance(turn.event, Message)}
+    later = [turn.event for turn in turns] + [mail.event for mail in await reads.inbox(tx.sql, source.pk)]
+    signals = {event.number: event for event in later if isinstance(event, Message) and event.reply_key is None}
+    for number, signal in signals.items():
+        if number <= arrived and number not in taken:
+            tx.put_mail(row, Mail(number, signal.sent_at, signal))
+
+
+async def delete(tx: Transaction, run_id: str) -> None:
+    row = await tx.get(run_id)
+    if row.closed_at is None:
+        raise UsageError(f"run {run_id!r} is {row.status}; cancel or terminate it before you delete it")
+    await lifecycle.erase(tx, [row])
+
+
+async def prune(tx: Transaction, closed_by: int, most: int) -> tuple[int, int | None]:
+    """Delete up to `most` runs that closed by then. Returns how many, and the next close after that time.
+
+    A run stays for as long as its parent is open, since the parent may list it or join it by its id.
+    """
+    rows = await tx.select(
+        """closed_at IS NOT NULL AND closed_at <= ? AND NOT EXISTS (
+            SELECT 1 FROM kit_runs AS elder WHERE elder.id = kit_runs.parent AND elder.closed_at IS NULL
+        ) ORDER BY closed_at LIMIT ? FOR UPDATE SKIP LOCKED""",
+        closed_by, most,
+    )  # fmt: skip
+    if rows:
+        await lifecycle.erase(tx, rows)
+    upcoming = await tx.fetch(
+        "SELECT min(closed_at) FROM kit_runs WHERE closed_at IS NOT NULL AND closed_at > ?", closed_by
+    )
+    return len(rows), upcoming[0][0]

@@ -1,0 +1,128 @@
+"""A run's row: what is indexed as columns, and the rest of its state as one record."""
+
+from collections.abc import Sequence
+from typing import Any, Final
+
+import msgspec
+
+from .._model.records import ClosePolicy, Event, Record, Status, encode
+from .schema import RUNS
+
+COLUMNS = ", ".join(RUNS.columns)
+
+
+class Gate:
+    """Where a run stands on its way out of its queue."""
+
+    HELD: Final = 1
+    """Behind another run of its `queue_key`."""
+    READY: Final = 2
+    SLOT: Final = 3
+    """Out of the queue, and counted against its key's limit."""
+
+
+class Watcher(Record):
+    """A call in another run that waits for this run's ending."""
+
+    run_id: str
+    seed: str
+    call: str
+
+
+class Details(Record):
+    fingerprint: bytes = b""
+    original_workflow: str = ""
+    admitted: bool = False
+    """It has left its queue."""
+    begun: bool = False
+    """Code may have run for the current history."""
+    started_at: int | None = None
+    waiting_on: str | None = None
+    error: str | None = None
+    unread: int = 0
+    watchers: list[Watcher] = []
+    parent_pk: int | None = None
+    policy: ClosePolicy = "terminate"
+    open_children: int = 0
+    cancelling: bool = False
+    not_before: int = 0
+    timeout: int | None = None
+    feeds: dict[str, int] = {}
+    """The last seq of each feed."""
+    trace: dict[str, str] = {}
+    slots: list[tuple[str, str]] = []
+    """The queues and keys whose slots its ancestors hold."""
+    earlier_turns: int = 0
+    """The number of turns in its earlier histories."""
+    attempt: int = 1
+    first_attempt_at: int | None = None
+    failed_at: int = 0
+    sealed_by: str | None = None
+    """The effect of its failure that rules out resuming it."""
+    halted_at: int | None = None
+    suspended: int = 0
+    """How long it has been blocked or failed, which does not count towards its timeout."""
+    blocked_by_code: bool = False
+    crashes: int = 0
+    on_trial: bool = False
+    schedule: str | None = None
+
+
+class RunRow(msgspec.Struct, gc=False):
+    """`seed` names the current history. `epoch` rises with each claim, and fences out earlier owners.
+
+    `wake_at` is set only while the run is unowned and free to run. `version` rises with every change.
+    """
+
+    pk: int
+    id: str
+    workflow: str
+    queue: str
+    queue_key: str | None
+    priority: int
+    parent: str | None
+    created_at: int
+    status: Status
+    seed: str
+    version: int = 0
+    owner: int | None = None
+    epoch: int = 0
+    wake_at: int | None = None
+    gate: int | None = None
+    queued_at: int | None = None
+    inbox_seq: int = 0
+    closed_at: int | None = None
+    details: Details = msgspec.field(default_factory=Details)
+
+    @property
+    def halted(self) -> bool:
+        return self.status is Status.PAUSED or self.status is Status.BLOCKED
+
+
+class Mail(Record):
+    """An item in a run's inbox."""
+
+    seq: int
+    at: int
+    event: Event
+
+
+_decode_details = msgspec.msgpack.Decoder(Details).decode
+_STATUSES = {status.value: status for status in Status}
+
+
+def from_columns(columns: Sequence[Any]) -> RunRow:
+    row = RunRow(*columns)
+    try:
+        row.status = _STATUSES[row.status]
+        row.details = _decode_details(columns[-1])
+    except (KeyError, TypeError, ValueError, msgspec.DecodeError):
+        row.status = Status.BLOCKED if row.closed_at is None else _STATUSES.get(row.status, Status.FAILED)
+        row.details = Details(admitted=True, begun=True, error="its row in kit_runs is damaged")
+    return row
+
+
+def to_columns(row: RunRow) -> list[Any]:
+    columns = list(msgspec.structs.astuple(row))
+    columns[8], columns[-1] = row.status.value, encode(row.details)
+    return columns

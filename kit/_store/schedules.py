@@ -1,0 +1,116 @@
+"""Schedules. A tick starts its run and moves the schedule on in one transaction, so it happens once."""
+
+from typing import Literal, TypeAlias
+
+import msgspec
+
+from .._model.calendar import Calendar
+from .._model.effects import Invocation, StartOptions
+from .._model.records import Record, derive, encode
+from .._model.times import SECOND, to_datetime
+from . import lifecycle
+from .schema import SCHEDULES
+from .seam import Sql
+from .transaction import Transaction
+
+Overlap: TypeAlias = Literal["skip", "buffer", "cancel", "allow"]
+_MISSED_AFTER = 60 * SECOND
+_SAVE = SCHEDULES.upsert()
+
+
+class Schedule(Record):
+    name: str
+    seed: str
+    invocation: Invocation
+    options: StartOptions
+    calendar: Calendar
+    jitter: int
+    overlap: Overlap
+    catch_up: int
+    next_tick: int = 0
+    last_run: str | None = None
+    catching_up_to: int | None = None
+    """Set while missed ticks take turns, because their runs must not overlap."""
+
+
+_decode = msgspec.msgpack.Decoder(Schedule).decode
+
+
+async def listed(sql: Sql) -> list[Schedule]:
+    return [_decode(body) for (body,) in await sql.fetch("SELECT schedule FROM kit_schedules ORDER BY name")]
+
+
+async def next_due(sql: Sql, workflows: list[str]) -> int | None:
+    found = await sql.fetch("SELECT min(wake_at) FROM kit_schedules WHERE workflow = ANY(?)", workflows)
+    return found[0][0]  # type: ignore[no-any-return]
+
+
+async def put(tx: Transaction, given: Schedule) -> None:
+    """Create or update it. Declaring it again at each start-up must not lose the ticks that were missed."""
+    await tx.sql.lock(f"schedule {given.name}")
+    schedule = msgspec.structs.replace(given, next_tick=given.calendar.after(tx.now))
+    for (body,) in await tx.fetch("SELECT schedule FROM kit_schedules WHERE name = ? FOR UPDATE", given.name):
+        old = _decode(body)
+        schedule.last_run = old.last_run
+        if old.calendar == schedule.calendar:
+            schedule.next_tick, schedule.catching_up_to = old.next_tick, old.catching_up_to
+    _save(tx, schedule, schedule.next_tick)
+    tx.changes.schedule_due = tx.now
+
+
+async def remove(tx: Transaction, name: str) -> bool:
+    return bool(await tx.fetch("DELETE FROM kit_schedules WHERE name = ? RETURNING name", name))
+
+
+async def tick(tx: Transaction, workflows: list[str]) -> int | None:
+    """Start the runs that are due. Returns when to look again."""
+    query = """SELECT schedule FROM kit_schedules WHERE wake_at <= ? AND workflow = ANY(?)
+        ORDER BY wake_at LIMIT 100 FOR UPDATE"""
+    for (body,) in await tx.fetch(query, tx.now, workflows):
+        await _tick(tx, _decode(body))
+    await tx.flush()
+    return await next_due(tx.sql, workflows)
+
+
+async def _tick(tx: Transaction, schedule: Schedule) -> None:
+    calendar, overlap = schedule.calendar, schedule.overlap
+    if schedule.next_tick > tx.now:
+        _save(tx, schedule, schedule.next_tick)
+        return
+    (newest,) = calendar.latest(schedule.next_tick, tx.now, 1)
+    ticks = calendar.latest(schedule.next_tick, schedule.catching_up_to or tx.now, max(schedule.catch_up, 1))
+    if not schedule.catch_up and overlap != "buffer" and tx.now - newest > _MISSED_AFTER:
+        ticks = []
+    previous = await tx.find(schedule.last_run) if schedule.last_run else None
+    busy = previous is not None and previous.closed_at is None
+    waiting: list[int] = []
+    if overlap == "cancel":
+        ticks = ticks[-1:]
+        if previous is not None and ticks:
+            await lifecycle.cancel(tx, previous.id)
+    elif overlap != "allow" and not busy:
+        ticks, waiting = ticks[:1], ticks[1:]
+    elif overlap != "allow":
+        ticks, waiting = [], ticks if overlap == "buffer" or schedule.catching_up_to else []
+    for moment in ticks:
+        await _start(tx, schedule, moment)
+    schedule.catching_up_to = waiting[-1] if waiting and overlap == "skip" else None
+    schedule.next_tick = waiting[0] if waiting else calendar.after(newest)
+    _save(tx, schedule, None if waiting else schedule.next_tick)  # With no time, the run's close wakes it.
+
+
+async def _start(tx: Transaction, schedule: Schedule, moment: int) -> None:
+    run_id = f"{schedule.name}@{to_datetime(moment).isoformat().replace('+00:00', 'Z')}"
+    if await tx.find(run_id) is None:
+        seed = derive(schedule.seed, run_id)
+        delay = max(0, moment + int(derive(seed, "jitter"), 16) % (schedule.jitter + 1) - tx.now)
+        options = msgspec.structs.replace(schedule.options, delay=delay if schedule.jitter else 0)
+        row = await lifecycle.start(tx, run_id, seed, schedule.invocation, options)
+        row.details.schedule, schedule.last_run = schedule.name, run_id
+        tx.save(row)
+
+
+def _save(tx: Transaction, schedule: Schedule, wake_at: int | None) -> None:
+    # Flushed by the next query, so that two changes to one schedule never share a statement.
+    tx.write(_SAVE, schedule.name, schedule.invocation.workflow, wake_at, encode(schedule))
+    tx.sql.announce()

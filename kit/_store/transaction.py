@@ -1,0 +1,142 @@
+"""A unit of work: rows are locked and read once, changed in memory, and written together."""
+
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from .._model.errors import RunNotFound
+from .._model.queues import RunQueue
+from .._model.records import Ending, Event, Message, Turn, encode
+from .rows import COLUMNS, Mail, RunRow, from_columns, to_columns
+from .schema import INBOX, JOURNAL, RUNS
+from .seam import Bulk, Rows, Sql
+
+_SAVE_RUN = RUNS.upsert("workflow", *list(RUNS.columns)[list(RUNS.columns).index("status") :])
+_ADD_MAIL = INBOX.upsert()
+APPEND_TURN = JOURNAL.insert()
+
+
+class Claimant(msgspec.Struct):
+    """An engine that can take `room` more runs in this transaction, of which `fresh_room` from a queue."""
+
+    engine: int
+    workflows: Container[str]
+    queues: Mapping[str, RunQueue]
+    backlog: Container[tuple[str, str]]
+    """The queues and workflows in which older runs wait."""
+    room: int
+    fresh_room: int
+
+
+class Changes(msgspec.Struct):
+    """What a transaction did, so that its own engine need not read it back."""
+
+    now: int
+    rows: dict[str, RunRow] = {}
+    deleted: list[str] = []
+    mail: dict[int, list[Mail]] = {}
+    first_turns: dict[str, Turn] = {}
+    """The first turn of each new history, by its seed."""
+    endings: dict[str, Ending] = {}
+    blocked: list[RunRow] = []
+    schedule_due: int | None = None
+    replaced: list[tuple[str, list[Turn]]] = []
+    """With `keeps_replaced`, the histories that gave way to fresh ones, for the sandbox to replay."""
+
+
+class Transaction:
+    def __init__(self, sql: Sql, now: int, claimant: Claimant | None = None) -> None:
+        self.sql = sql
+        self.claimant = claimant
+        self.now = now
+        self.keeps_replaced = False
+        self.changes = Changes(now)
+        self.moved_lines: dict[tuple[str, str], None] = {}
+        """The queues and keys whose next run may now be ready."""
+        self._known: dict[str, RunRow | None] = {}
+        self._unsaved: dict[int, RunRow] = {}
+        self._writes: dict[Bulk, list[Sequence[Any]]] = defaultdict(list)
+        self._pks: Iterator[int] = iter(())
+
+    async def prefetch(self, ids: Iterable[str]) -> None:
+        """Lock these runs in one query, and in one order so that engines seldom deadlock."""
+        if wanted := [id for id in ids if id not in self._known]:
+            query = f"SELECT {COLUMNS} FROM kit_runs WHERE id = ANY(?) ORDER BY id FOR UPDATE"
+            self._known |= dict.fromkeys(wanted)
+            for columns in await self.sql.fetch(query, wanted):
+                self._known[columns[1]] = from_columns(columns)
+
+    async def find(self, id: str) -> RunRow | None:
+        if id not in self._known:
+            await self.prefetch([id])
+        return self._known[id]
+
+    async def get(self, id: str) -> RunRow:
+        if (row := await self.find(id)) is None:
+            raise RunNotFound(f"there is no run {id!r}")
+        return row
+
+    async def select(self, condition: str, *parameters: Any) -> list[RunRow]:
+        """The runs that meet `condition`, which must end by locking them."""
+        rows = []
+        for columns in await self.fetch(f"SELECT {COLUMNS} FROM kit_runs WHERE {condition}", *parameters):
+            row = self._known[columns[1]] = self._known.get(columns[1]) or from_columns(columns)
+            rows.append(row)
+        return rows
+
+    async def fetch(self, query: str, *parameters: Any) -> Rows:
+        await self.flush()
+        return await self.sql.fetch(query, *parameters)
+
+    async def unused_pk(self) -> int:
+        if (pk := next(self._pks, None)) is None:
+            self._pks = await self.sql.unused_pks(max(1, list(self._known.values()).count(None)))
+            pk = next(self._pks)
+        return pk
+
+    def save(self, row: RunRow) -> None:
+        if row.pk not in self._unsaved:
+            row.version += 1
+            self._unsaved[row.pk] = self._known[row.id] = self.changes.rows[row.id] = row
+
+    def forget(self, row: RunRow) -> None:
+        self._known[row.id] = None
+        self.changes.rows.pop(row.id, None)
+        self.changes.endings.pop(row.id, None)
+        self.changes.mail.pop(row.pk, None)
+        self.changes.deleted.append(row.id)
+
+    def write(self, bulk: Bulk, *values: Any) -> None:
+        self._writes[bulk].append(values)
+
+    def put_mail(self, row: RunRow, mail: Mail) -> None:
+        name = mail.event.name if type(mail.event) is Message else None
+        row.details.unread += name is not None
+        self.write(_ADD_MAIL, row.pk, mail.seq, mail.at, name, encode(mail.event))
+        self.changes.mail.setdefault(row.pk, []).append(mail)
+        self.save(row)
+
+    def post(self, row: RunRow, event: Event) -> None:
+        """Add to the run's inbox, and wake it if it waits."""
+        row.inbox_seq += 1
+        if type(event) is Message:
+            event = msgspec.structs.replace(event, number=row.inbox_seq, sent_at=self.now)
+        self.put_mail(row, Mail(row.inbox_seq, self.now, event))
+        if row.details.begun and row.details.admitted and row.closed_at is None:
+            self.wake(row, self.now)
+
+    def wake(self, row: RunRow, at: int) -> None:
+        if row.owner is None and not row.halted:
+            row.wake_at = at if row.wake_at is None else min(row.wake_at, at)
+            self.save(row)
+
+    async def flush(self) -> None:
+        if self._unsaved:
+            self._writes[_SAVE_RUN] = [to_columns(row) for row in self._unsaved.values()]
+            self._unsaved.clear()
+            self.sql.announce()
+        if self._writes:
+            writes, self._writes = self._writes, defaultdict(list)
+            await self.sql.write(writes)

@@ -1,0 +1,200 @@
+"""Committing what an owner did with its run: new turns, their effects and the run's next state."""
+
+from collections.abc import Container
+from contextlib import suppress
+
+import msgspec
+
+from .._model.effects import Abandon, CancelRun, Effect, Invocation, Publish, Reply, Send, StartChild
+from .._model.errors import Error, RunNotFound, UsageError
+from .._model.records import Done, Ending, Event, Linked, Message, Status, decode_ending, derive, encode
+from .._model.values import failures
+from . import lifecycle, reads
+from .rows import Mail, RunRow, Watcher
+from .schema import FEEDS, INBOX
+from .transaction import APPEND_TURN, Transaction
+
+_CONSUME = INBOX.delete()
+_PUBLISH = FEEDS.insert()
+_ACKNOWLEDGED = Ending(Status.COMPLETED)
+
+
+class Park(msgspec.Struct):
+    """Give the run up until `wake_at`, or until its inbox grows past `seen`."""
+
+    wake_at: int | None
+    waiting_on: str | None
+    seen: int
+
+
+class Close(msgspec.Struct):
+    ending: Ending
+    failed_at: int = 0
+
+
+class Renew(msgspec.Struct):
+    """Begin a fresh history: a continuation, or with `retry_at` another attempt."""
+
+    invocation: Invocation
+    unread: list[Message]
+    retry_at: int | None = None
+
+
+class Advance(msgspec.Struct):
+    run_id: str
+    seed: str
+    epoch: int
+    first_seq: int = 0
+    turns: list[bytes] = []
+    consumed: list[Mail] = []
+    effects: list[Effect] = []
+    stash: list[Event] = []
+    """Outcomes that the run cannot take now, to keep in its inbox."""
+    block: str | None = None
+    on_trial: bool = False
+    then: Park | Close | Renew | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        changes = self.turns, self.then, self.consumed, self.effects, self.stash, self.block, self.on_trial
+        return not any(changes)
+
+    def touches(self) -> list[str]:
+        return [self.run_id, *(effect.run_id for effect in self.effects if not isinstance(effect, Publish | Reply))]
+
+
+def unserved(workflow: str) -> UsageError:
+    return UsageError(
+        f"this engine does not serve the workflow {workflow!r}; add it to Engine(workflows=[...]), "
+        "or name a queue that another engine serves"
+    )
+
+
+async def advance(tx: Transaction, change: Advance, served: Container[str]) -> RunRow | None:
+    """Returns None, having written nothing, if the run is no longer the caller's."""
+    row = await tx.find(change.run_id)
+    if row is None or row.epoch != change.epoch or row.seed != change.seed or row.owner is None:
+        return None
+    for seq, turn in enumerate(change.turns, change.first_seq):
+        tx.write(APPEND_TURN, row.pk, seq, turn)
+    for mail in change.consumed:
+        tx.write(_CONSUME, row.pk, mail.seq)
+        if type(mail.event) is Message:
+            row.details.unread -= 1
+            tx.save(row)
+    for event in change.stash:
+        tx.post(row, event)
+    if row.details.crashes:
+        _record_survival(tx, row, change)
+    for effect in change.effects:
+        await _apply(tx, row, effect, served)
+    if row.closed_at is not None:  # One of its own effects brought its parent down.
+        return row
+    if change.block is not None:
+        lifecycle.block(tx, row, change.block, by_code=True)
+    if type(change.then) is Park:
+        _park(tx, row, change.then)
+    elif type(change.then) is Close:
+        row.details.failed_at = change.then.failed_at
+        await lifecycle.close(tx, row, change.then.ending)
+    elif type(change.then) is Renew:
+        await _renew(tx, row, change.then, change.first_seq + len(change.turns))
+    return row
+
+
+def _record_survival(tx: Transaction, row: RunRow, change: Advance) -> None:
+    if change.on_trial:
+        row.details.on_trial = True
+    elif change.turns or change.then is not None:
+        row.details.crashes, row.details.on_trial = 0, False
+    tx.save(row)
+
+
+async def _apply(tx: Transaction, row: RunRow, effect: Effect, served: Container[str]) -> None:
+    match effect:
+        case Publish(feed, value, turn, attempt):
+            seq = row.details.feeds[feed] = row.details.feeds.get(feed, 0) + 1
+            tx.write(_PUBLISH, row.pk, feed, seq, row.details.earlier_turns + turn, attempt, value)
+            tx.save(row)
+        case Reply(name, key, ending):
+            query = "UPDATE kit_keys SET reply = ? WHERE run = ? AND name = ? AND key = ? AND reply IS NULL"
+            await tx.fetch(query, encode(ending), row.pk, lifecycle.key_space(name, True), key)
+            tx.save(row)
+        case Abandon(run_id):
+            if (child := await tx.find(run_id)) is not None:
+                child.details.policy = "abandon"
+                tx.save(child)
+        case CancelRun(call, run_id):
+            with suppress(RunNotFound):
+                await lifecycle.cancel(tx, run_id)
+            if call is not None:
+                tx.post(row, Done(call, _ACKNOWLEDGED))
+        case Send() | StartChild():
+            try:
+                await (_send(tx, row, effect) if isinstance(effect, Send) else _start(tx, row, effect, served))
+            except Error as error:
+                tx.post(row, Done(effect.call, failures.failed(error.with_traceback(None))))
+
+
+async def _send(tx: Transaction, row: RunRow, effect: Send) -> None:
+    await lifecycle.send(tx, effect.run_id, effect.letter)
+    tx.post(row, Done(effect.call, _ACKNOWLEDGED))
+
+
+async def _start(tx: Transaction, parent: RunRow, effect: StartChild, served: Container[str]) -> None:
+    if effect.options.queue is None and effect.invocation.workflow not in served:
+        raise unserved(effect.invocation.workflow)
+    child = await lifecycle.start(
+        tx, effect.run_id, effect.seed, effect.invocation, effect.options, effect.letter, parent=parent
+    )
+    if own := child.seed == effect.seed:
+        child.details.policy = effect.policy
+    ending = None if child.closed_at is None else decode_ending(await lifecycle.ending_of(tx, child))
+    if effect.confirm:
+        tx.post(parent, Linked(effect.call, own))
+    if ending is None:
+        child.details.watchers.append(Watcher(parent.id, parent.seed, effect.call))
+    else:
+        tx.post(parent, Done(effect.call, ending))
+        child.details.sealed_by = f"run {parent.id!r} has been told of it"
+    tx.save(child)
+
+
+def _park(tx: Transaction, row: RunRow, park: Park) -> None:
+    row.owner = None
+    if not row.halted:
+        row.status, row.details.waiting_on = Status.WAITING, park.waiting_on
+    if park.wake_at is not None:
+        tx.wake(row, park.wake_at)
+    if row.inbox_seq > park.seen:
+        tx.wake(row, tx.now)
+    tx.save(row)
+
+
+async def _renew(tx: Transaction, row: RunRow, renew: Renew, length: int) -> None:
+    details = row.details
+    if details.cancelling:
+        await lifecycle.close(tx, row, Ending(Status.CANCELLED))
+        return
+    if renew.retry_at is None:
+        details.attempt, details.first_attempt_at = 1, tx.now
+    else:
+        details.attempt += 1
+        for child, ending in await lifecycle.apply_close_policies(tx, row):
+            await lifecycle.close(tx, child, ending)
+    if tx.keeps_replaced:
+        await tx.flush()
+        tx.changes.replaced.append((row.id, await reads.turns(tx.sql, row.pk)))
+    await tx.fetch("DELETE FROM kit_journal WHERE run = ?", row.pk)
+    await tx.fetch("DELETE FROM kit_inbox WHERE run = ? AND name IS NULL", row.pk)
+    for message in renew.unread:
+        tx.put_mail(row, Mail(message.number, message.sent_at, message))
+    row.seed, row.workflow, row.owner = derive(row.seed, "next"), renew.invocation.workflow, None
+    details.earlier_turns += length
+    details.begun, details.suspended, details.sealed_by = False, 0, None
+    details.not_before = renew.retry_at or 0
+    lifecycle.begin_history(tx, row, renew.invocation.arguments)
+    if not row.halted:
+        row.status = Status.PENDING
+        lifecycle.enqueue(tx, row)
+    tx.save(row)
