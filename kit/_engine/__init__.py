@@ -1,0 +1,1 @@
+"""The engine: it owns runs, executes their steps, batches commits and wakes what is due."""

@@ -1,0 +1,110 @@
+"""What the command line and the dashboard need beyond the public API. None of it needs the runs' code."""
+
+import os
+from contextlib import AsyncExitStack
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from .._authoring.tools import json_arguments
+from .._authoring.workflows import default_id
+from .._model import limits
+from .._model.effects import Invocation, Letter, StartOptions
+from .._model.errors import PayloadError, UsageError
+from .._model.records import Message, Status
+from .._model.times import SECOND, Duration, span
+from .._model.values.codec import json_payload, plain
+from .._model.values.fingerprints import Arguments
+from .._store import copying, lifecycle, reads, repairs
+from .._store.databases import database_at
+from .._store.sqlite import Sqlite
+from .engine import Engine
+from .environment import Environment
+from .info import live_engines
+from .retention import BATCH
+from .run import Run
+from .session import Session
+
+
+class ExistingEngine(Engine):
+    """An engine that refuses to create its database, so that a mistyped path is an error."""
+
+    def _new_session(self) -> Session:
+        return Session(self._settings, self._new_database(create=False), Environment())
+
+
+class QueueInfo(msgspec.Struct, frozen=True):
+    name: str
+    engines: int
+    running: int
+    queued: int
+
+
+async def start_untyped(
+    engine: Engine, workflow: str, arguments: str | bytes, id: str | None, options: StartOptions
+) -> Run[Any]:
+    """Start a workflow by name. The engine that takes the run checks the JSON arguments."""
+    session = engine._open("start")
+    payloads = json_arguments(arguments, limits.check_name("a workflow's name", workflow))
+    _check_size(sum(map(len, payloads.values())))
+    fingerprint = Arguments({name: plain(payload) for name, payload in payloads.items()}, {}).fingerprint
+    invocation = Invocation(workflow, payloads, fingerprint)
+    seed = session.environment.new_seed(id)
+    run_id = default_id(workflow, seed) if id is None else limits.check_name("a run's id", id)
+    await session.committer.write(lambda tx: lifecycle.start(tx, run_id, seed, invocation, options), run_id)
+    return Run(session, run_id, None)
+
+
+async def send_untyped(run: Run[Any], name: str, value: str | bytes, idempotency_key: str | None = None) -> None:
+    """Send JSON as a signal. If it does not fit the receiver's type, the run sets it aside."""
+    _check_size(len(value))
+    try:
+        text = bytes(msgspec.json.decode(value, type=msgspec.Raw))
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise PayloadError(f'the value must be JSON, such as {{"ok": true}} or "text" in quotes: {error}') from None
+    key = None if idempotency_key is None else limits.check_name("an idempotency key", idempotency_key)
+    letter = Letter(Message(limits.check_name("a signal's name", name), json_payload(text), ""), key)
+    await run._write("send", partial(lifecycle.send, letter=letter))
+
+
+def _check_size(size: int) -> None:
+    if size > limits.PAYLOAD_BYTES:
+        raise PayloadError(f"the JSON takes {size:,} bytes, over the limit of {limits.PAYLOAD_BYTES:,}")
+
+
+async def counts(engine: Engine, workflow: str | None = None, most: int = 10_000) -> dict[Status, int]:
+    """The number of runs with each status. Counting stops at `most`, so that it is quick at any size."""
+    return await engine._open("counts").committer.read(reads.counts, workflow, most)
+
+
+async def queues(engine: Engine) -> list[QueueInfo]:
+    committer = engine._open("queues").committer
+    live = await live_engines(committer)
+    loads = await committer.read(reads.queue_loads, sorted({name for it in live for name in it.queues}))
+    return [QueueInfo(name, sum(name in it.queues for it in live), *load) for name, load in sorted(loads.items())]
+
+
+async def prune(engine: Engine, older_than: Duration) -> int:
+    """Delete the runs that closed over `older_than` ago, as retention would. Returns how many."""
+    session = engine._open("prune")
+    closed_by, total = session.environment.now() - span(older_than, "older_than"), 0
+    while deleted := (await session.committer.write(partial(repairs.prune, closed_by=closed_by, most=BATCH)))[0]:
+        total += deleted
+    return total
+
+
+async def copy_database(source: str | os.PathLike[str], target: str) -> int:
+    """Copy a stopped SQLite database, open runs included, into an empty PostgreSQL one.
+
+    Returns the number of runs. The source is left as it is; do not start engines on both.
+    """
+    old, new = (database_at(source, "full", 0, create=False), database_at(target, "full", 3600 * SECOND, create=True))
+    if not isinstance(old, Sqlite) or isinstance(new, Sqlite):
+        raise UsageError("the source must be the path of a SQLite database, and the target a postgresql:// URL")
+    written: list[None] = []
+    async with AsyncExitStack() as stack:
+        for database, on_change in ((old, lambda: written.append(None)), (new, lambda: None)):
+            stack.push_async_callback(database.close)
+            await database.open(on_change)
+        return await copying.copy(old, new, written)

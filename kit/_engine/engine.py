@@ -1,0 +1,224 @@
+"""`kit.Engine`."""
+
+import asyncio
+import builtins
+import os
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, Self, TypedDict, TypeVar, Unpack, overload
+from zoneinfo import ZoneInfo
+
+from .._authoring.messages import starting_letter
+from .._authoring.workflows import Call, Workflow, default_id, take_call
+from .._model import limits
+from .._model.calendar import Calendar
+from .._model.effects import IfClosed, StartOptions
+from .._model.errors import UsageError
+from .._model.queues import RunQueue
+from .._model.records import Status
+from .._model.times import Duration, span
+from .._store import lifecycle, reads, schedules, turns
+from .._store.databases import database_at
+from .._store.seam import Durability
+from .environment import Environment
+from .info import RunInfo, ScheduleInfo, run_infos, schedule_info
+from .run import Run
+from .session import Session
+from .settings import Settings
+
+R = TypeVar("R")
+_CALLERS_HEAR_FIRST = 0.1
+
+
+class StartArguments(TypedDict, total=False):
+    if_closed: IfClosed
+    timeout: Duration | None
+    queue: str | None
+    queue_key: str | None
+    priority: int
+    delay: Duration | None
+    signal: tuple[Any, ...] | None
+
+
+class Engine:
+    """Runs workflows on a database: a path, `":memory:"` or a `postgresql://` URL.
+
+    Entering it resumes every open run of its `workflows`; with none, it is only a client. Leaving it gives
+    running steps `grace` to finish, and never cancels a run. A frozen engine loses its runs after `lease`.
+    """
+
+    def __init__(
+        self,
+        database: str | os.PathLike[str],
+        workflows: Iterable[Workflow[..., Any]] = (),
+        *,
+        resources: Iterable[object] = (),
+        queues: Iterable[RunQueue] = (),
+        durability: Durability = "full",
+        retention: Duration | None = None,
+        grace: Duration = 5,
+        lease: Duration = 30,
+        history_limit: int = limits.HISTORY,
+    ) -> None:
+        self._settings = Settings(workflows, resources, queues, durability, retention, grace, lease, history_limit)
+        self._new_database = partial(database_at, database, durability, self._settings.lease)
+        self._label = self._new_database(create=True).label
+        self._session: Session | None = None
+        self._host: asyncio.Task[Any] | None = None
+        self._interrupted = False
+
+    async def __aenter__(self) -> Self:
+        if self._host is not None:
+            raise UsageError("this engine is already open")
+        self._host, self._interrupted = asyncio.current_task(), False
+        session = self._new_session()
+        session.on_failure = lambda: asyncio.get_running_loop().call_later(_CALLERS_HEAR_FIRST, self._interrupt_host)
+        try:
+            await session.open()
+        except BaseException:
+            self._host = None
+            raise
+        self._session = session
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        host, self._host = self._host, None
+        assert self._session is not None
+        await self._session.close()
+        ours = self._interrupted and host is not None and host.uncancel() == 0
+        if self._session.failure is not None and (error is None or ours):
+            raise self._session.failure
+
+    async def start(
+        self,
+        call: Call[R],
+        id: str | None = None,
+        if_closed: IfClosed = "join",
+        *,
+        timeout: Duration | None = None,
+        queue: str | None = None,
+        queue_key: str | None = None,
+        priority: int = 0,
+        delay: Duration | None = None,
+        signal: tuple[Any, ...] | None = None,
+    ) -> Run[R]:
+        """Start a run, durably. The same id with the same call gives the existing run, open or closed."""
+        call = take_call(call, "engine.start()")
+        session = self._open("engine.start()")
+        options = self._routed(call, StartOptions.checked(if_closed, timeout, queue, queue_key, priority, delay))
+        letter = starting_letter(signal)
+        seed = session.environment.new_seed(None if id is None else limits.check_name("a run's id", id))
+        run = Run(session, id or default_id(call.workflow.name, seed), call.workflow)
+        trace = session.telemetry.starting(call.workflow.name, run.id)
+        await session.committer.write(
+            lambda tx: lifecycle.start(tx, run.id, seed, call.invocation, options, letter, trace), run.id
+        )
+        return run
+
+    async def run(self, call: Call[R], id: str | None = None, **options: Unpack[StartArguments]) -> R:
+        """`start`, then `result`."""
+        return await (await self.start(call, id, **options)).result()
+
+    @overload
+    async def get(self, id: str, workflow: None = None) -> Run[Any]: ...
+    @overload
+    async def get(self, id: str, workflow: Workflow[..., R]) -> Run[R]: ...
+    async def get(self, id: str, workflow: Workflow[..., Any] | None = None) -> Run[Any]:
+        """The run with this id. If its workflow is neither given nor served, its result is plain data."""
+        session = self._open("engine.get()")
+        row = await session.committer.read(reads.run, limits.check_name("a run's id", id))
+        if workflow is not None and _name_of(workflow) not in (row.workflow, row.details.original_workflow):
+            raise UsageError(f"run {id!r} is of the workflow {row.workflow}, not {_name_of(workflow)}")
+        return Run(session, id, workflow if isinstance(workflow, Workflow) else None)
+
+    async def list(
+        self,
+        status: Status | str | Iterable[Status | str] | None = None,
+        workflow: Workflow[..., Any] | str | None = None,
+        parent: str | None = None,
+        limit: int = 100,
+        after: str | None = None,
+    ) -> list[RunInfo]:
+        """Runs, newest first. For the next page, pass the last one's id as `after`."""
+        session = self._open("engine.list()")
+        limits.check_count("limit", 0 if limit is None else limit)
+        statuses = [status] if isinstance(status, str) else builtins.list(dict.fromkeys(status or ()))
+        for given in statuses:
+            limits.check_choice("status", given, *(it.value for it in Status))
+        name, parent, after = (
+            None if text is None else limits.check_name(what, text)
+            for what, text in (("workflow", workflow and _name_of(workflow)), ("parent", parent), ("after", after))
+        )
+        rows = await session.committer.read(reads.listed, [Status(it) for it in statuses], name, parent, limit, after)
+        return await run_infos(rows, session.committer, session.environment.now())
+
+    async def schedule(
+        self,
+        name: str,
+        call: Call[Any],
+        cron: str | None = None,
+        every: Duration | None = None,
+        *,
+        tz: str | ZoneInfo = "UTC",
+        jitter: Duration = 0,
+        overlap: schedules.Overlap = "skip",
+        catch_up: int = 1,
+        queue: str | None = None,
+        timeout: Duration | None = None,
+    ) -> None:
+        """Create or update a schedule, which starts `call` once a tick however many engines there are."""
+        call = take_call(call, "engine.schedule()")
+        session = self._open("engine.schedule()")
+        limits.check_name("a schedule's name, with its runs' time stamp,", f"{name}{'@' * 28}" if name else name)
+        limits.check_choice("overlap", overlap, "skip", "buffer", "cancel", "allow")
+        limits.check_count("catch_up", -1 if catch_up is None else catch_up, least=0)
+        schedule = schedules.Schedule(
+            str(name),
+            session.environment.new_seed(None),
+            call.invocation,
+            self._routed(call, StartOptions.checked(timeout=timeout, queue=queue)),
+            Calendar.checked(cron, every, tz, session.environment.now()),
+            max(0, span(jitter or 0, "jitter")),
+            overlap,
+            catch_up,
+        )
+        await session.committer.write(partial(schedules.put, given=schedule))
+
+    async def unschedule(self, name: str) -> bool:
+        """Remove a schedule, but not the runs that it started. Returns whether it existed."""
+        name = limits.check_name("a schedule's name", name)
+        return await self._open("engine.unschedule()").committer.write(partial(schedules.remove, name=name))
+
+    async def schedules(self) -> builtins.list[ScheduleInfo]:
+        return [schedule_info(it) for it in await self._open("engine.schedules()").committer.read(schedules.listed)]
+
+    async def backup(self, path: str | os.PathLike[str]) -> None:
+        """Write a consistent copy of the live SQLite database to a new file."""
+        await self._open("engine.backup()").database.backup(os.fspath(path))
+
+    def __repr__(self) -> str:
+        return f"<engine on {self._label}>"
+
+    def _new_session(self) -> Session:
+        return Session(self._settings, self._new_database(create=True), Environment())
+
+    def _open(self, what: str) -> Session:
+        if self._session is None:
+            raise UsageError(f"{what} needs an open engine; write `async with kit.Engine(...) as engine:`")
+        self._session.check_usable(what)
+        return self._session
+
+    def _routed(self, call: Call[Any], options: StartOptions) -> StartOptions:
+        options, served = call.with_defaults(options), self._settings.workflows
+        if served and options.queue is None and call.workflow.name not in served:
+            raise turns.unserved(call.workflow.name)
+        return options
+
+    def _interrupt_host(self) -> None:
+        """As a task group would, so that an idle host does not go on believing in a dead engine."""
+        if self._host is not None:
+            self._interrupted = self._host.cancel()
+
+
+def _name_of(workflow: Workflow[..., Any] | str) -> str:
+    return workflow.name if isinstance(workflow, Workflow) else workflow

@@ -1,0 +1,213 @@
+"""`kit.Run`: a handle to one run, from outside it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+from typing import Any, Generic, TypeVar, overload
+
+import msgspec
+
+from .._authoring.messages import Feed, Request, Signal, letter_for
+from .._authoring.workflows import Workflow, default_id
+from .._model import limits
+from .._model.effects import Letter
+from .._model.errors import RunBlocked, RunClosed, UsageError
+from .._model.records import Ending, Message, Status
+from .._model.times import SECOND, Duration, span
+from .._model.values import failures
+from .._model.values.codec import plain
+from .._store import lifecycle, reads, repairs
+from .._store.rows import RunRow
+from .._store.seam import Sql
+from .._store.transaction import Transaction
+from .history import Checkpoint, History
+from .info import RunInfo, run_infos
+from .session import Session
+
+T = TypeVar("T")
+In = TypeVar("In")
+R_co = TypeVar("R_co", covariant=True)
+
+
+class FeedEntry(msgspec.Struct, Generic[T], frozen=True):
+    seq: int
+    value: T
+    attempt: int | None
+    """The attempt of the step that published it; None from workflow code."""
+
+
+class Run(Generic[R_co]):
+    def __init__(self, session: Session, id: str, workflow: Workflow[..., R_co] | None) -> None:
+        self.id = id
+        self._session = session
+        self._workflow = workflow
+        self._tracker = session.watch.track(id)
+
+    async def info(self) -> RunInfo:
+        row = await self._read("run.info()", reads.run)
+        return (await run_infos([row], self._session.committer, self._session.environment.now()))[0]
+
+    async def result(self, timeout: Duration | None = None) -> R_co:
+        """The value, or the workflow's own exception. Giving up the wait never affects the run."""
+        self._session.check_usable("run.result()")
+        row, ending = await (self._ending() if timeout is None else self._within(timeout, self._ending))
+        if ending.status is not Status.COMPLETED:
+            raise failures.error_of(ending, self.id)
+        workflow = self._workflow
+        if workflow is None or workflow.name != row.workflow:  # It may have continued as another workflow.
+            workflow = self._session.settings.workflows.get(row.workflow, workflow)
+        return workflow.result.decode(ending.value) if workflow else plain(ending.value)  # type: ignore[no-any-return]
+
+    async def history(self) -> History:
+        """Its checkpoints in order, then its end if it has closed, then any unread signals."""
+        damage: list[str] = []
+
+        async def read(sql: Sql) -> tuple[RunRow, History, list[Message]]:
+            row, ending = await reads.run_and_ending(sql, self.id)
+            history = History(self.id, await reads.turns(sql, row.pk, damaged=damage), ending)
+            mail = await reads.inbox(sql, row.pk, damaged=damage) if row.details.unread else []
+            return row, history, [item.event for item in mail if isinstance(item.event, Message)]
+
+        self._session.check_usable("run.history()")
+        row, history, unread = await self._session.committer.patiently(partial(self._session.database.read, read, True))
+        for _ in history.fill(row.closed_at, unread):
+            await asyncio.sleep(0)
+        if damage:
+            history.append(Checkpoint(len(history), "damaged", "", (await self.info()).created_at, error=damage[0]))
+        return history
+
+    @overload
+    async def send(self, signal: Signal[None], *, idempotency_key: str | None = None) -> None: ...
+    @overload
+    async def send(self, signal: Signal[T], value: T, idempotency_key: str | None = None) -> None: ...
+    async def send(self, signal: Signal[Any], value: Any = None, idempotency_key: str | None = None) -> None:
+        """Durable once it returns. A key that this signal has had before is dropped, even after the close."""
+        await self._write("run.send()", partial(lifecycle.send, letter=letter_for(signal, value, idempotency_key)))
+
+    async def ask(
+        self, request: Request[In, T], value: In, timeout: Duration | None = None, idempotency_key: str | None = None
+    ) -> T:
+        """Send a request and return its reply. Asking again with the same key gives the same reply."""
+        if not isinstance(request, Request):
+            raise UsageError(f"ask() takes a kit.Request, not {request!r}; send a signal with send()")
+        key = self._session.environment.new_seed(None) if idempotency_key is None else idempotency_key
+        message = Message(request.name, request.codec.encode(value), request.codec.label, key)
+        letter = Letter(message, limits.check_name("an idempotency key", key))
+        await self._write("run.ask()", partial(lifecycle.send, letter=letter))
+        reply = partial(self._reply, request.name, key)
+        ending = await (reply() if timeout is None else self._within(timeout, reply))
+        if ending.status is not Status.COMPLETED:
+            raise failures.error_of(ending, self.id)
+        return request.reply_codec.decode(ending.value)  # type: ignore[no-any-return]
+
+    async def latest(self, feed: Feed[T]) -> T | None:
+        """The feed's last value, or None before the first."""
+        _, entries = await self._read("run.latest()", partial(reads.feed, name=_checked(feed).name, after=None))
+        return feed.codec.decode(entries[0][2]) if entries else None
+
+    def stream(self, feed: Feed[T], after: int = 0, follow: bool = True) -> AsyncIterator[FeedEntry[T]]:
+        """The feed's entries whose `seq` is over `after`; with `follow`, until the run closes."""
+        self._session.check_usable("run.stream()")
+        limits.check_count("after", after, least=0)
+        return self._stream(_checked(feed), after or 0, follow)
+
+    async def cancel(self) -> None:
+        """Raise `CancelledError` in the workflow, once. Does nothing to a closed run."""
+        await self._write("run.cancel()", lifecycle.cancel)
+
+    async def terminate(self) -> None:
+        """Close it now, with no clean-up. Does nothing to a closed run."""
+        await self._write("run.terminate()", lifecycle.terminate)
+
+    async def pause(self) -> None:
+        """Start nothing more until `resume`. Steps under way finish, and their outcomes are kept."""
+        await self._write("run.pause()", repairs.pause)
+
+    async def resume(self) -> None:
+        """Continue a paused, blocked or failed run. A failed step runs again, with the same key."""
+        await self._write("run.resume()", repairs.resume)
+
+    async def fork(self, at: int, id: str | None = None) -> "Run[R_co]":
+        """A new run with a copy of the history before checkpoint `at`."""
+        limits.check_count("at", -1 if at is None else at, least=0)
+        seed = self._session.environment.new_seed(id)
+        id = default_id("fork", seed) if id is None else limits.check_name("a run's id", id)
+        await self._write("run.fork()", partial(repairs.fork, at=at, fork_id=id, seed=seed))
+        return Run(self._session, id, self._workflow)
+
+    async def delete(self) -> None:
+        """Remove a closed run."""
+        await self._write("run.delete()", repairs.delete)
+
+    def __repr__(self) -> str:
+        return f"<run {self.id!r}>"
+
+    async def _read(self, what: str, query: Callable[[Sql, str], Awaitable[T]]) -> T:
+        self._session.check_usable(what)
+        return await self._session.committer.read(query, self.id)
+
+    async def _write(self, what: str, change: Callable[[Transaction, str], Awaitable[T]]) -> T:
+        self._session.check_usable(what)
+        return await self._session.committer.write(lambda tx: change(tx, self.id), self.id)
+
+    async def _ending(self) -> tuple[RunRow, Ending]:
+        watch, tracker = self._session.watch, self._tracker
+        woken = False
+        while True:
+            row, ending, mark = tracker.row, tracker.ending, (tracker.changes, tracker.foreign_changes)
+            # Another engine may just have resumed a run that this one saw fail or block.
+            doubtful = row is not None and (row.closed_at is not None or row.status is Status.BLOCKED)
+            if (
+                doubtful
+                and ending is not None
+                and (woken or (ending.status is Status.COMPLETED and mark == watch.mark(tracker)))
+            ):
+                doubtful = False
+            if row is None or doubtful:
+                mark = watch.mark(tracker)
+                row, ending = await self._read("run.result()", reads.run_and_ending)
+            if ending is not None:
+                return row, ending
+            if row.status is Status.BLOCKED:
+                raise RunBlocked(f"run {self.id!r} is blocked: {row.details.error}")
+            await watch.changed(tracker, row, mark, final_only=True)
+            woken = True
+
+    async def _reply(self, name: str, key: str) -> Ending:
+        while True:
+            mark = self._session.watch.mark(self._tracker)
+            row, reply = await self._read(
+                "run.ask()", partial(reads.reply, name=lifecycle.key_space(name, True), key=key)
+            )
+            if reply is not None:
+                return reply
+            if row.closed_at is not None:
+                raise RunClosed(f"run {self.id!r} is {row.status}, and did not answer {name!r}")
+            await self._session.watch.changed(self._tracker, row, mark)
+
+    async def _stream(self, feed: Feed[T], after: int, follow: bool) -> AsyncIterator[FeedEntry[T]]:
+        while True:
+            mark = self._session.watch.mark(self._tracker)
+            row, entries = await self._read("run.stream()", partial(reads.feed, name=feed.name, after=after))
+            for after, attempt, value in entries:
+                yield FeedEntry(after, feed.codec.decode(value), attempt or None)
+            if entries and after < row.details.feeds.get(feed.name, 0):
+                continue
+            if not follow or row.closed_at is not None:
+                return
+            await self._session.watch.changed(self._tracker, row, mark)
+
+    async def _within(self, timeout: Duration, wait: Callable[[], Awaitable[T]]) -> T:
+        seconds = span(timeout, "timeout") / SECOND
+        try:
+            # However short the timeout, there is time to read an answer that is already stored.
+            async with asyncio.timeout(max(seconds, 0.02)):
+                return await wait()
+        except TimeoutError:
+            raise TimeoutError(f"no answer from run {self.id!r} within {seconds:g} seconds; it goes on") from None
+
+
+def _checked(feed: Feed[T]) -> Feed[T]:
+    if not isinstance(feed, Feed):
+        raise UsageError(f"expected a kit.Feed, not {feed!r}; define one with kit.Feed(name, type)")
+    return feed

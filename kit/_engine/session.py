@@ -1,0 +1,195 @@
+"""An open engine: the task that supervises its parts, from opening the database to closing it."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import anyio
+from anyio.abc import TaskGroup
+
+from .._authoring.context import forbid_workflow
+from .._model.errors import StorageError, UsageError
+from .._model.times import SECOND
+from .._replay import hooks
+from .._store import engines, reads
+from .._store.seam import Database, Sql
+from .._store.transaction import Changes, Transaction
+from .committer import Committer
+from .environment import Environment
+from .retention import Retention
+from .settings import Settings
+from .telemetry import choose_telemetry, log_outcomes
+from .watch import Watch
+from .worker import Worker
+
+log = logging.getLogger("kit")
+_LAST_WRITES_SECONDS = 3.0
+_CLEAN_UP_SECONDS = 1.0
+
+
+class Session:
+    def __init__(self, settings: Settings, database: Database, environment: Environment) -> None:
+        self.settings = settings
+        self.database = database
+        self.environment = environment
+        self.telemetry = choose_telemetry()
+        self.committer = Committer(database, environment, self._committed)
+        self.watch = Watch(self.committer, environment)
+        self.worker: Worker | None = None
+        self.failure: StorageError | None = None
+        self.on_failure: Callable[[], object] = lambda: None
+        self.on_commit: Callable[[Changes], None] = lambda _: None
+        self._retention: Retention | None = None
+        self._loop = asyncio.get_running_loop()
+        self._pid = os.getpid()
+        self._closing, self._changed = asyncio.Event(), asyncio.Event()
+        self._tasks: TaskGroup
+        self._supervisor: asyncio.Task[None]
+
+    def check_usable(self, what: str) -> None:
+        if os.getpid() != self._pid:
+            raise UsageError("this engine was opened before fork(); open a new Engine in the child process")
+        if hooks.running_loop() is not self._loop:
+            forbid_workflow(what)
+            raise UsageError(f"{what} was called from another event loop; open an Engine on that loop")
+        self.committer.check_open()
+
+    async def open(self) -> None:
+        # A task group must be left by the task that entered it, and must not wrap the caller's errors.
+        opened: asyncio.Future[None] = self._loop.create_future()
+        self._supervisor = self._loop.create_task(self._supervise(opened), name="kit engine")
+        try:
+            await opened
+        except BaseException:
+            if opened.cancelled():
+                self._supervisor.cancel()
+            await self.close()
+            raise
+
+    async def close(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        self._closing.set()
+        with anyio.CancelScope(shield=True):
+            try:
+                await asyncio.wait([self._supervisor])
+            except asyncio.CancelledError:  # A second Ctrl-C, say: skip the grace period.
+                self._supervisor.cancel()
+                await asyncio.wait([self._supervisor])
+                raise
+
+    def start_worker(self) -> Worker:
+        self.worker = Worker(self.settings, self.committer, self.environment, self.telemetry)
+        return self.worker
+
+    def restart_worker(self) -> None:
+        """Lose the worker as a crash would, and start another."""
+
+        async def replace(old: Worker, new: Worker) -> None:
+            await self.database.release(old.id)
+            await new.run()
+
+        if (old := self.worker) is not None:
+            old.abort()
+            self._tasks.start_soon(replace, old, self.start_worker())
+
+    async def _supervise(self, opened: asyncio.Future[None]) -> None:
+        try:
+            await self.database.open(self._foreign_change)
+            async with anyio.create_task_group() as self._tasks:
+                self._tasks.start_soon(self.committer.run)
+                self._tasks.start_soon(self.watch.run)
+                if self.telemetry.wants_backlog:
+                    self._tasks.start_soon(self._report_backlog)
+                if self.settings.retention is not None:
+                    self._retention = Retention(self.settings.retention, self.committer, self.environment)
+                if self.settings.workflows:
+                    await self._tasks.start(self.start_worker().run)
+                if not opened.done():
+                    opened.set_result(None)
+                await self._closing.wait()
+                await self._drain()
+                self._tasks.cancel_scope.cancel()
+        except Exception as error:
+            self._fail(error, opened)
+        finally:
+            opened.cancel()
+            await self._shut_down()
+
+    def _fail(self, error: BaseException, opened: asyncio.Future[None]) -> None:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        if not opened.done():
+            opened.set_exception(error)
+            return
+        self.failure = StorageError(f"the engine on {self.database.label} has failed: {error}")
+        self.failure.__cause__ = error
+        log.critical("%s", self.failure, exc_info=error)
+        self.on_failure()
+
+    async def _drain(self) -> None:
+        if (worker := self.worker) is not None:
+            worker.stopping = True
+            await _until(lambda: worker.drained, self.settings.grace / SECOND)
+            await _until(lambda: worker.stored, _LAST_WRITES_SECONDS)
+            worker.abort()
+        await _until(lambda: self.committer.idle, _LAST_WRITES_SECONDS)
+
+    async def _shut_down(self) -> None:
+        self.committer.close(self.failure or StorageError("the engine has closed"))
+        self.watch.wake_all()
+        try:
+            if (worker := self.worker) is not None:
+                worker.abort()
+                await _until(lambda: not worker.bench.attempts, _CLEAN_UP_SECONDS)
+                if not worker.bench.process_is_exiting:  # A step that exits the process counts as a crash.
+                    # Should this fail, the next engine finds this one dead and releases its runs.
+                    with anyio.move_on_after(_LAST_WRITES_SECONDS), suppress(Exception):
+                        await self.database.transact(partial(self._retire, worker.id))
+        finally:
+            self.environment.close()
+            await self.database.close()
+
+    async def _retire(self, engine: int, sql: Sql) -> None:
+        tx = Transaction(sql, self.environment.now())
+        await engines.retire(tx, engine)
+        await tx.flush()
+
+    def _committed(self, changes: Changes, seconds: float) -> None:
+        if changes.endings or changes.blocked:
+            log_outcomes(changes, self.watch.is_awaited)
+            if self._retention is not None:
+                self._retention.notice_close(changes.now)
+        if self.worker is not None:
+            self.worker.observe(changes)
+        if changes.rows or changes.deleted:
+            self.watch.observe(changes)
+            self._changed.set()
+        self.telemetry.committed(changes, seconds)
+        self.on_commit(changes)
+
+    def _foreign_change(self) -> None:
+        self.watch.notice_foreign_change()
+        self._changed.set()
+        if self.worker is not None:
+            self.worker.notice_foreign_change()
+        if self._retention is not None:
+            self._retention.notice_close(self.environment.now())
+
+    async def _report_backlog(self) -> None:
+        while True:
+            self._changed.clear()
+            self.telemetry.backlog(await self.committer.read(reads.pending))
+            await self._changed.wait()
+            await asyncio.sleep(1)
+
+
+async def _until(condition: Callable[[], bool], seconds: float) -> None:
+    deadline, pause = time.monotonic() + seconds, 0.0
+    while not condition() and time.monotonic() < deadline:
+        await asyncio.sleep(pause)
+        pause = min(pause + 0.0002, 0.02)

@@ -1,0 +1,52 @@
+"""An engine's options, checked."""
+
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from .._authoring.workflows import Workflow
+from .._model import limits
+from .._model.effects import DEFAULT_QUEUE
+from .._model.errors import UsageError
+from .._model.queues import RunQueue
+from .._model.times import Duration, optional_span, positive_span, span
+from .._store.seam import Durability
+
+T = TypeVar("T", Workflow[..., Any], RunQueue)
+
+
+class Settings:
+    def __init__(
+        self,
+        workflows: Iterable[Workflow[..., Any]],
+        resources: Iterable[object],
+        queues: Iterable[RunQueue],
+        durability: Durability,
+        retention: Duration | None,
+        grace: Duration,
+        lease: Duration,
+        history_limit: int,
+    ) -> None:
+        limits.check_choice("durability", durability, "full", "process")
+        limits.check_count("history_limit", history_limit, least=10)
+        self.workflows = by_name(workflows, Workflow, "workflows", "functions marked with @kit.workflow")
+        self.queues = {DEFAULT_QUEUE: RunQueue(DEFAULT_QUEUE)} | by_name(
+            queues, RunQueue, "queues", "kit.RunQueue objects"
+        )
+        self.resources = tuple(resources)
+        self.durability = durability
+        self.retention = optional_span(retention, "retention")
+        self.grace = max(0, span(grace, "grace"))
+        self.lease = positive_span(lease, "lease")
+        self.history_limit = history_limit
+
+
+def by_name(items: Iterable[T], kind: type, option: str, wanted: str) -> dict[str, T]:
+    if not isinstance(items, Iterable) or isinstance(items, str):
+        raise UsageError(f"{option}= takes a list; write {option}=[...]")
+    named: dict[str, T] = {}
+    for item in items:
+        if not isinstance(item, kind):
+            raise UsageError(f"{option}= takes {wanted}, not {item!r}")
+        if named.setdefault(item.name, item) != item:
+            raise UsageError(f"two {option} are named {item.name!r}; give one of them another name=")
+    return named

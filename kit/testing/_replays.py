@@ -1,0 +1,64 @@
+"""Checking code against a history, without running any step."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+from typing import Any
+
+from .._authoring.workflows import Workflow
+from .._engine.history import History
+from .._engine.settings import by_name
+from .._model.errors import PayloadError, RunBlocked, UsageError
+from .._model.records import Ending, Status
+from .._model.values.compare import check_same
+from .._model.values.shapes import Refusal
+from .._replay.divergence import ADVICE, Blocked
+from .._replay.execution import Execution
+
+
+async def replay(history: History | str | os.PathLike[str], workflows: Iterable[Workflow[..., Any]]) -> None:
+    """Raise `kit.RunBlocked` if today's code would not replay `history`, which may be a saved file's path."""
+    if isinstance(history, str | os.PathLike):
+        history = History.load(history)
+    if not isinstance(history, History):
+        raise UsageError("replay() takes what run.history() returned, or the path of a saved history")
+    async with replayed(history, by_name(workflows, Workflow, "workflows", "functions marked with @kit.workflow")):
+        pass
+
+
+@asynccontextmanager
+async def replayed(history: History, workflows: dict[str, Workflow[..., Any]]) -> AsyncIterator[Execution]:
+    if damage := next((it.error for it in history if it.kind == "damaged"), None):
+        raise RunBlocked(f"run {history.run_id!r} does not replay: {damage}")
+    if history.workflow not in workflows:
+        raise UsageError(f"run {history.run_id!r} is of the workflow {history.workflow!r}; add it to workflows=")
+    workflow = workflows[history.workflow]
+    execution = Execution(history.run_id, workflow)
+    execution.load(history.turns)
+    try:
+        try:
+            while not execution.replay(1000):
+                await asyncio.sleep(0)
+            if execution.started_at is None and execution.created is not None:
+                workflow.begin(execution.created.arguments).close()
+            elif execution.ending is not None and history.ending is not None:
+                _check_ending(workflow, history.ending, execution.ending)
+        except (Blocked, PayloadError) as reason:
+            raise RunBlocked(f"run {history.run_id!r} does not replay: {reason}") from None
+        yield execution
+    finally:
+        execution.unload()
+
+
+def _check_ending(workflow: Workflow[..., Any], recorded: Ending, replayed: Ending) -> None:
+    if recorded.status is Status.COMPLETED and replayed.status is Status.COMPLETED:
+        try:
+            check_same(workflow.result.decode(recorded.value), workflow.result.decode(replayed.value))
+        except Refusal as difference:
+            raise Blocked(
+                f"the code returned another result than was recorded, at ${difference.path}. {ADVICE}"
+            ) from None
+    elif Status.COMPLETED in (recorded.status, replayed.status):
+        now = replayed.failure.summary if replayed.failure else replayed.status
+        raise Blocked(f"it was recorded as {recorded.status}, but the code ended with {now}. {ADVICE}")

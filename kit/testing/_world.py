@@ -1,0 +1,83 @@
+"""The sandbox's stand-ins for the clock and the disk."""
+
+import asyncio
+import contextvars
+import sqlite3
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from .._authoring.steps import Step, is_async
+from .._engine.environment import Cancellable, Environment
+from .._model.records import derive
+from .._model.values.fingerprints import Arguments
+from .._store.sqlite import MEMORY, OPTIONS, Sqlite
+from .._store.sqlite_sql import Connection
+
+T = TypeVar("T")
+
+
+class FakeEnvironment(Environment):
+    """Time moves only when the sandbox moves it, and the same scenario draws the same seeds."""
+
+    def __init__(self, now: int, seed: str, wait: Callable[[str, asyncio.Future[None]], Awaitable[None]]) -> None:
+        super().__init__()
+        self.time = now
+        self.stirred = asyncio.Event()
+        self.mocks: dict[Step, Callable[..., Any]] = {}
+        self.calls: dict[Step, list[dict[str, Any]]] = defaultdict(list)
+        self.on_attempt: Callable[[Step], None] = lambda _: None
+        self._seed = seed
+        self._draws: Counter[str | None] = Counter()
+        self._wait = wait
+
+    def now(self) -> int:
+        return self.time
+
+    def new_seed(self, run_id: str | None) -> str:
+        self._draws[run_id] += 1
+        return derive(self._seed, f"{run_id}/{self._draws[run_id]}")
+
+    def call_later(self, delay: int, callback: Callable[[], object]) -> Cancellable:
+        return self.call_at(self.time + delay, callback)
+
+    def call_unhurriedly(self, callback: Callable[[], object]) -> None:
+        asyncio.get_running_loop().call_soon(callback)
+
+    def implementation(self, step: Step, arguments: dict[str, Any]) -> tuple[Callable[..., Any], bool]:
+        given = Arguments(arguments, {}, step.receiver).copied()
+        every = step.signature.defaults | given
+        self.calls[step].append(
+            {name: every[name] for name in step.signature.parameters if name in every and name != step.receiver}
+        )
+        self.on_attempt(step)
+        mock = self.mocks.get(step)
+        return (step.function, step.is_async) if mock is None else (mock, is_async(mock))
+
+    async def wait_for_run(self, run_id: str, changed: asyncio.Future[None]) -> None:
+        await self._wait(run_id, changed)
+
+    def stir(self) -> None:
+        self.stirred.set()
+
+    def _arm(self) -> None:
+        if (when := self.next_alarm()) is not None and when <= self.time:
+            asyncio.get_running_loop().call_soon(self.ring, context=contextvars.Context())
+
+
+class InlineSqlite(Sqlite):
+    """In-memory SQLite on the loop's own thread, so that a scenario makes the same commits every time."""
+
+    def __init__(self) -> None:
+        super().__init__(MEMORY, "full")
+
+    async def open(self, on_change: Callable[[], None]) -> None:
+        self._connection: Connection = sqlite3.connect(MEMORY, **OPTIONS)
+        self._initialise(self._connection)
+
+    async def close(self) -> None:
+        self._connection.close()
+
+    async def _call(self, _: object, function: Callable[[Connection], T]) -> T:
+        await asyncio.sleep(0)
+        return function(self._connection)
