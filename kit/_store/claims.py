@@ -26,7 +26,7 @@ _WOKEN = """queue = ? AND workflow = ? AND wake_at IS NOT NULL AND wake_at <= ?
 _READY = """queue = ? AND workflow = ? AND gate = 2
     ORDER BY priority DESC, queued_at, pk LIMIT ? FOR UPDATE SKIP LOCKED"""
 _HEAD_OF_LINE = """queue = ? AND queue_key = ? AND gate < 3 AND queue_key IS NOT NULL
-    ORDER BY queued_at, pk LIMIT 1 FOR UPDATE"""
+    ORDER BY gate DESC, queued_at, pk LIMIT 1 FOR UPDATE"""
 _COUNT_START = STARTS.insert()
 
 
@@ -124,7 +124,7 @@ async def _may_admit(tx: Transaction, row: RunRow, queue: RunQueue, rate: "_Rate
     if queue.per_key is not None and lifecycle.needs_slot(row):
         query = "SELECT count(*) FROM kit_runs WHERE queue = ? AND queue_key = ? AND gate = 3"
         if (await tx.fetch(query, row.queue, row.queue_key))[0][0] >= queue.per_key:
-            row.gate = Gate.HELD  # Until a run of its key closes.
+            row.gate, row.queued_at = Gate.HELD, row.created_at  # First in line, for when a run of its key closes.
             tx.save(row)
             return False
     if row.details.started_at is None:
@@ -182,7 +182,7 @@ async def _move_lines(tx: Transaction) -> None:
     heads = [head for line in lines for head in await tx.select(_HEAD_OF_LINE, *line)]
     for head in heads:
         if head.gate == Gate.HELD:
-            head.gate = Gate.READY
+            head.gate, head.queued_at = Gate.READY, tx.now  # Behind the other keys, so that they take turns.
             tx.save(head)
 
 

@@ -131,7 +131,8 @@ async def fork(tx: Transaction, run_id: str, at: int, fork_id: str, seed: str) -
         "INSERT INTO kit_journal SELECT CAST(? AS bigint), seq, turn FROM kit_journal WHERE run = ? AND seq < ?",
         row.pk, source.pk, at,
     )  # fmt: skip
-    tx.write(APPEND_TURN, row.pk, at, encode(Turn(max(tx.now, turns[at - 1].at), Forked(run_id, seed))))
+    marker = Turn(max(tx.now, turns[at - 1].at), Forked(run_id, seed), ended=turns[at - 1].ended)
+    tx.write(APPEND_TURN, row.pk, at, encode(marker))
     await _copy_feeds(tx, source, row, details.earlier_turns + at)
     await _copy_unread(tx, source, row, turns, at)
     lifecycle.enqueue(tx, row)

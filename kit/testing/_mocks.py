@@ -42,6 +42,7 @@ def adapted(step: Step, mock: object) -> Callable[..., Any]:
         bound = step.signature.by_position(step.signature.defaults | arguments)
         # A method's mock may leave out `self`, and any mock may leave out what has a default.
         forms = [given, bound] + [(form[0][1:], form[1]) for form in (given, bound) if step.receiver]
+        forms.append(((), {name: value for name, value in arguments.items() if name != step.receiver}))
         positional, named = next((form for form in forms if _accepts(mock, *form)), given)
         return mock(*positional, **named)
 
