@@ -1,0 +1,113 @@
+import asyncio
+from contextlib import AsyncExitStack
+from datetime import UTC, datetime, timedelta
+from zoneinfo import ZoneInfo
+
+import pytest
+
+import kit
+
+from .common import DAY, HOUR, MINUTE, echo, statuses
+
+PARIS = ZoneInfo("Europe/Paris")
+
+
+@kit.workflow
+async def lasting(seconds: int) -> None:
+    await kit.sleep(seconds)
+
+
+async def starts(box, name=""):
+    return [it.started_at for it in reversed(await box.engine.list(limit=1000)) if it.id.startswith(name)]
+
+
+async def minutes(box, began):
+    return [(at - began) / timedelta(minutes=1) for at in await starts(box)]
+
+
+@pytest.mark.parametrize("began", [datetime(2030, 3, 30, tzinfo=UTC), datetime(2030, 10, 26, tzinfo=UTC)])
+async def test_ticks_rise_strictly_across_daylight_saving_changes(open_box, began):
+    async with open_box([echo], now=began) as box:
+        await box.engine.schedule("hourly", echo("h"), cron="@hourly", tz="Europe/Paris")
+        await box.engine.schedule("daily", echo("d"), cron="30 2 * * *", tz="Europe/Paris")
+        await box.advance(25 * HOUR + 10 * MINUTE)
+        await box.crash()
+        await box.engine.schedule("daily", echo("d"), cron="30 2 * * *", tz="Europe/Paris")
+        await box.advance(2 * DAY - 70 * MINUTE)
+        assert await starts(box, "hourly") == [began + timedelta(hours=n) for n in range(1, 73)]
+        days = [at.astimezone(PARIS).date() for at in await starts(box, "daily")]
+        assert days == [began.date() + timedelta(days=n) for n in range(3)]
+
+
+async def test_four_engines_start_one_run_a_tick(open_box):
+    async with AsyncExitStack() as stack:
+        boxes = [await stack.enter_async_context(open_box([echo], seed=seed)) for seed in range(4)]
+        began = boxes[0].now
+        await asyncio.gather(*(box.engine.schedule("s", echo("x"), every=HOUR, overlap="allow") for box in boxes))
+        for _ in range(5):
+            await asyncio.gather(*(box.advance(HOUR) for box in boxes))
+        ids = sorted(await statuses(boxes[0]))
+    assert ids == [f"s@{began + timedelta(hours=n):%Y-%m-%dT%H:%M:%SZ}" for n in range(1, 6)]
+
+
+@pytest.mark.parametrize(
+    ("overlap", "expected"),
+    [("skip", [10, 40]), ("buffer", [10, 35]), ("allow", [10, 20, 30, 40, 50]), ("cancel", [10, 20, 30, 40, 50])],
+)
+async def test_overlap_policies(open_box, overlap, expected):
+    async with open_box([lasting]) as box:
+        began = box.now
+        await box.engine.schedule("s", lasting(25 * MINUTE), every=10 * MINUTE, overlap=overlap)
+        await box.advance(55 * MINUTE)
+        assert await minutes(box, began) == expected
+        assert len(await statuses(box, status="cancelled")) == (4 if overlap == "cancel" else 0)
+
+
+@pytest.mark.parametrize("timing", [{"every": HOUR}, {"cron": "0 * * * *"}])
+@pytest.mark.parametrize(("catch_up", "expected"), [(0, []), (1, [30]), (3, [30, 31, 32])])
+async def test_catch_up_is_bounded_and_does_not_overlap(open_box, timing, catch_up, expected):
+    async with open_box([lasting]) as box:
+        back = box.now + timedelta(days=1000)
+        await box.engine.schedule("s", lasting(MINUTE), catch_up=catch_up, **timing)
+        await box.crash(downtime=1000 * DAY + 30 * MINUTE)
+        await box.advance(40 * MINUTE)
+        assert await minutes(box, back) == [*expected, 60]
+
+
+async def test_jitter_delays_each_start_by_a_different_amount(open_box):
+    async with open_box([echo]) as box:
+        began = box.now
+        await box.engine.schedule("s", echo("x"), every=HOUR, jitter=MINUTE)
+        await box.advance(5 * HOUR + MINUTE)
+        delays = {offset % 60 for offset in await minutes(box, began)}
+    assert len(delays) == 5
+    assert max(delays) <= 1
+
+
+async def test_a_schedule_can_be_listed_updated_and_removed(open_box):
+    async with open_box([echo]) as box:
+        await box.engine.schedule("s", echo("old"), every=HOUR)
+        await box.engine.schedule("s", echo("new"), every=MINUTE)
+        (info,) = await box.engine.schedules()
+        assert (info.name, info.every, info.next_at) == ("s", 60, box.now + timedelta(minutes=1))
+        await box.advance(MINUTE)
+        assert [await box.engine.unschedule("s"), await box.engine.unschedule("s")] == [True, False]
+        await box.advance(DAY)
+        assert [await (await box.engine.get(id)).result() for id in await statuses(box)] == ["new"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"cron": "61 * * * *"}, "minute"),
+        ({"cron": "0 0 30 2 *"}, "day-of-month"),
+        ({"cron": "@daily", "tz": "Paris"}, "time zone"),
+        ({"every": 0}, "longer than zero"),
+        ({}, "either"),
+        ({"every": 1, "overlap": "queue"}, "'buffer'"),
+    ],
+)
+async def test_a_bad_schedule_is_refused_when_it_is_given(options, message):
+    async with kit.Engine(":memory:") as engine:
+        with pytest.raises(kit.UsageError, match=message):
+            await engine.schedule("s", echo("x"), **options)
