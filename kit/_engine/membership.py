@@ -9,7 +9,8 @@ from functools import partial
 
 from .._model.times import SECOND
 from .._store import engines
-from .committer import Committer
+from .._store.transaction import Changes
+from .committer import Committer, Job
 
 log = logging.getLogger("kit")
 _PEER_INTERVAL = 0.3
@@ -23,30 +24,50 @@ class Membership:
         self._serves = serves
         self._lease = lease
         self._expired: set[int] = set()
+        self._safe_until = 0.0
+        self._renewal: asyncio.Event | None = None
+        self._on_rejoin: Callable[[], None] = lambda: None
+
+    @property
+    def lapsed(self) -> bool:
+        """Whether the lease may have run out, so that its runs may be another engine's by now."""
+        return time.monotonic() > self._safe_until
 
     async def join(self) -> None:
         await self._committer.database.hold(self.id)
+        self._safe_until = time.monotonic() + self._lease / SECOND
         await self._committer.write(partial(engines.join, engine=self.id, lease=self._lease, serves=self._serves))
         await self._check_peers()
 
     async def renew_for_ever(self) -> None:
         while True:
             await asyncio.sleep(self._lease / SECOND / 5)
-            await self._renew()
+            await self.renew()
+
+    async def renew(self) -> None:
+        """If the engine had been given up, `on_rejoin` is called before anything else hears of the commit."""
+        if self._renewal is None:
+            self._renewal = asyncio.Event()
+            work = partial(engines.renew, engine=self.id, lease=self._lease, serves=self._serves)
+            self._committer.submit(Job(work, done=partial(self._renewed, self._renewal, time.monotonic())))
+        await self._renewal.wait()
 
     async def watch_peers(self, changed: asyncio.Event, on_rejoin: Callable[[], None]) -> None:
+        self._on_rejoin = on_rejoin
         while True:
             if not self.has_peers:
                 await changed.wait()
             await asyncio.sleep(_PEER_INTERVAL)
             changed.clear()
             if not await self._check_peers():
-                log.warning("this engine was taken for dead or frozen, and its runs have moved; joining again")
-                await self._renew()
-                on_rejoin()
+                await self.renew()
 
-    async def _renew(self) -> None:
-        await self._committer.write(partial(engines.renew, engine=self.id, lease=self._lease, serves=self._serves))
+    def _renewed(self, renewal: asyncio.Event, asked_at: float, was_registered: bool, _: Changes) -> None:
+        self._renewal, self._safe_until = None, asked_at + self._lease / SECOND
+        if not was_registered:
+            log.warning("this engine was taken for dead or frozen, and its runs have moved; it has joined again")
+            self._on_rejoin()
+        renewal.set()
 
     async def _check_peers(self) -> bool:
         """Release the runs of dead and frozen engines. Returns whether this one is still registered."""
@@ -62,7 +83,7 @@ class Membership:
         for engine in expired & self._expired:
             await committer.write(partial(engines.expire, engine=engine))
         if expired:
-            await self._renew()
+            await self.renew()
         self._expired = expired if time.monotonic() - began < _PEER_INTERVAL * 3 else set()
         self.has_peers = len(peers) > len(dead)
         return len(found) > len(peers)

@@ -5,7 +5,7 @@ import logging
 import os
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 
 import anyio
@@ -23,12 +23,14 @@ from .environment import Environment
 from .retention import Retention
 from .settings import Settings
 from .telemetry import choose_telemetry, log_outcomes
+from .termination import delaying_sigterm
 from .watch import Watch
 from .worker import Worker
 
 log = logging.getLogger("kit")
 _LAST_WRITES_SECONDS = 3.0
 _CLEAN_UP_SECONDS = 1.0
+_AFTER_GRACE_SECONDS = 3 * _LAST_WRITES_SECONDS + _CLEAN_UP_SECONDS
 
 
 class Session:
@@ -98,6 +100,12 @@ class Session:
             self._tasks.start_soon(replace, old, self.start_worker())
 
     async def _supervise(self, opened: asyncio.Future[None]) -> None:
+        stop = partial(self._loop.call_soon_threadsafe, self._closing.set)
+        seconds = self.settings.grace / SECOND + _AFTER_GRACE_SECONDS
+        with delaying_sigterm(stop, seconds) if self.settings.workflows else nullcontext():
+            await self._serve(opened)
+
+    async def _serve(self, opened: asyncio.Future[None]) -> None:
         try:
             await self.database.open(self._foreign_change)
             async with anyio.create_task_group() as self._tasks:

@@ -33,18 +33,23 @@ async def peers(sql: Sql) -> list[Peer]:
     return [Peer(id, expires_at < now, msgspec.msgpack.decode(serves, type=Serves)) for id, expires_at, serves in found]
 
 
-async def renew(tx: Transaction, engine: int, lease: int, serves: Serves) -> None:
+async def renew(tx: Transaction, engine: int, lease: int, serves: Serves) -> bool:
+    """Returns whether the engine was still registered. If not, it has lost every run that it owned."""
+    registered = await tx.fetch("SELECT 1 FROM kit_engines WHERE id = ? FOR KEY SHARE", engine)
     tx.write(_REGISTER, engine, await tx.sql.steady_time() + lease, encode(serves))
+    if not registered:
+        await tx.flush()
+        tx.sql.announce()
+    return bool(registered)
 
 
 async def join(tx: Transaction, engine: int, lease: int, serves: Serves) -> None:
     """Register the engine, and give runs that their code blocked another try with its code."""
     await renew(tx, engine, lease, serves)
-    condition = "status = 'blocked' AND workflow = ANY(?) AND queue = ANY(?) FOR UPDATE"
+    condition = "status = 'blocked' AND workflow = ANY(?) AND queue = ANY(?) ORDER BY id FOR UPDATE"
     for row in await tx.select(condition, serves.workflows, serves.queues):
         if row.details.blocked_by_code:
             repairs.lift_halt(tx, row)
-    tx.sql.announce()
 
 
 async def retire(tx: Transaction, engine: int) -> None:

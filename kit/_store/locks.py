@@ -4,6 +4,7 @@ The database file itself is never opened here: closing it would drop SQLite's ow
 """
 
 import fcntl
+import glob
 import os
 import time
 from contextlib import suppress
@@ -53,6 +54,21 @@ def clear_if_abandoned(path: str) -> bool:
             return False
         os.unlink(path)
     return True
+
+
+def hold_new(path: str, mode: int) -> FileLock:
+    """Create a lock file and hold it. Another process may clear it in between, hence the loop."""
+    while True:
+        lock = FileLock(path, mode)
+        if _try_lock(lock._descriptor, fcntl.LOCK_EX) and os.path.exists(path):
+            return lock
+        lock.close()
+
+
+def clear_all_abandoned(prefix: str) -> None:
+    for path in glob.glob(glob.escape(prefix) + "[0-9a-f]" * 16):
+        with suppress(PermissionError):  # Another user's.
+            clear_if_abandoned(path)
 
 
 def _close_inherited_locks() -> None:

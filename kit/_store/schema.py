@@ -78,7 +78,8 @@ _INDEXES = (
     "INDEX kit_runs_closed ON kit_runs (closed_at) WHERE closed_at IS NOT NULL",
     "INDEX kit_runs_wake ON kit_runs (queue, workflow, wake_at) WHERE wake_at IS NOT NULL",
     "INDEX kit_runs_ready ON kit_runs (queue, workflow, priority DESC, queued_at, pk) WHERE gate = 2",
-    "INDEX kit_runs_line ON kit_runs (queue, queue_key, gate DESC, queued_at, pk) WHERE gate < 3 AND queue_key IS NOT NULL",
+    "INDEX kit_runs_line ON kit_runs (queue, queue_key, gate DESC, queued_at, pk) "
+    "WHERE gate < 3 AND queue_key IS NOT NULL",
     "INDEX kit_runs_slots ON kit_runs (queue, queue_key) WHERE gate = 3",
 )
 _POSTGRES_ONLY = (

@@ -96,9 +96,14 @@ class Sqlite:
         return await self._call(self._reader or self._writer, lambda it: it.run(work, "BEGIN" if snapshot else None))
 
     async def hold(self, engine: int) -> None:
-        lock = self._held[engine] = None if self._path == MEMORY else locks.FileLock(self._lock_of(engine), self._mode)
-        if lock is not None:
-            lock.acquire(0)
+        self._held[engine] = None
+        if self._path != MEMORY:
+            try:
+                # Left by engines that were killed while they were not registered.
+                await self._call(self._reader, lambda _: locks.clear_all_abandoned(f"{self._path}-engine-"))
+                self._held[engine] = locks.hold_new(self._lock_of(engine), self._mode)
+            except OSError as error:
+                raise StorageError(f"cannot open {self.label}: {error}") from None
 
     async def release(self, engine: int) -> None:
         if lock := self._held.pop(engine, None):
@@ -117,12 +122,15 @@ class Sqlite:
             if self._path == MEMORY:
                 await self._call(self._writer, partial(_copy_to, path))
             else:
-                with closing(sqlite3.connect(self._path, check_same_thread=False)) as source:
-                    await anyio.to_thread.run_sync(_copy_to, path, source, limiter=anyio.CapacityLimiter(1))
+                await anyio.to_thread.run_sync(self._copy_file_to, path, limiter=anyio.CapacityLimiter(1))
         except FileExistsError:
             raise UsageError(f"{path} exists; back up to a new path") from None
         except (OSError, sqlite3.Error, Unavailable) as error:
             raise StorageError(f"cannot back up to {path}: {error}") from None
+
+    def _copy_file_to(self, path: str) -> None:
+        with closing(sqlite3.connect(self._path)) as source:
+            _copy_to(path, source)
 
     async def _call(self, connection: aiosqlite.Connection | None, function: Callable[[Connection], T]) -> T:
         if connection is None:
@@ -136,7 +144,8 @@ class Sqlite:
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
         if code in _PASSING:
             return Unavailable(str(error))
-        return StorageError(f"cannot use {self.label}: {error}") if code in _LASTING else error
+        lasting = code in _LASTING or str(error).startswith("no such table")
+        return StorageError(f"cannot use {self.label}: {error}") if lasting else error
 
     def _transact(self, work: Work[T], connection: Connection) -> T:
         with self._writing():
@@ -216,7 +225,7 @@ class Sqlite:
                     loop.call_soon_threadsafe(on_change)
 
     def _lock_of(self, engine: int) -> str:
-        return f"{self._path}-engine-{engine:x}"
+        return f"{self._path}-engine-{engine:016x}"
 
 
 async def _connect(path: str) -> aiosqlite.Connection:
