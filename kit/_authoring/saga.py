@@ -43,7 +43,7 @@ class Saga:
         if error is None or not self._compensations or execution.is_unwinding(error):
             return
         began = execution.seq
-        execution.blame(error, began)
+        execution.blame.note(error, began)
         # In a task of its own, so that a second cancel waits for the compensations instead of cutting them.
         undoing = execution.loop.create_task(self._compensate())
         finished: PatientFuture[None] = PatientFuture(loop=execution.loop)
@@ -52,12 +52,12 @@ class Saga:
         try:
             await finished
         except BaseException as interruption:
-            execution.blame(interruption, began)
+            execution.blame.note(interruption, began)
             if not undoing.done() or undoing.cancelled() or not undoing.result():
                 raise
         if problems := undoing.result():
             failure = CompensationError(f"could not undo after {error!r}: {'; '.join(problems)}")
-            execution.blame(failure, began)
+            execution.blame.note(failure, began)
             raise failure from error
 
     async def _compensate(self) -> list[str]:

@@ -66,14 +66,16 @@ class StepCall(Deferred[Any]):
     def __init__(self, step: Step, args: Any, kwargs: dict[str, Any], execution: Execution | None) -> None:
         self.used = True  # Until the arguments are known to be good.
         self.step = step
-        self._values = step.signature.bind(args, kwargs)
+        self._values: dict[str, Any] | None = step.signature.bind(args, kwargs)
         self._execution = execution
         super().__init__(execution.loop.branch().next_hash() if execution else None)
 
     def issue(self, execution: Execution) -> PendingStep:
         self.used = True
-        step = self.step
-        arguments = Arguments(self._values, step.signature.defaults, step.receiver)
+        step, values, self._values = self.step, self._values, None
+        if values is None:
+            raise UsageError(f"this call of {step.name}() has already been awaited; call the step again to repeat it")
+        arguments = Arguments(values, step.signature.defaults, step.receiver)
         copied = arguments.copied()
         fingerprint = arguments.fingerprint if step.check_args else b""
         pending = execution.issue_step(step.name, fingerprint, step.signature.result)

@@ -10,6 +10,9 @@ running_loop: Callable[[], asyncio.AbstractEventLoop | None] = asyncio._get_runn
 set_running_loop = asyncio._set_running_loop
 
 _TASKS_MODULE = vars(asyncio.tasks)
+GatheringFuture = _TASKS_MODULE["_GatheringFuture"]
+GATHERING_INIT = GatheringFuture.__init__.__code__
+"""`gather` makes its future itself. The loop hears of it only as this code asks whether it is debugging."""
 _WRAP_FUTURE = asyncio.wrap_future.__code__
 TASK_IS_PER_THREAD = sys.version_info >= (3, 14)
 """From 3.14, a task of one loop must step aside while another loop runs inside it."""
@@ -53,6 +56,12 @@ def as_completed_input(caller: FrameType) -> Iterable[Any] | None:
 
 def is_sleep(frame: FrameType) -> bool:
     return frame.f_code is asyncio.sleep.__code__
+
+
+def keeps_future_private(frame: FrameType) -> bool:
+    """Whether a library makes this future for its own use. How many it makes varies with its version."""
+    module = frame.f_globals.get("__name__", "")
+    return module.startswith(("asyncio.", "anyio.", "kit.")) and frame.f_code.co_name != "shield"
 
 
 def is_wrap_future(frame: FrameType) -> bool:

@@ -11,14 +11,14 @@ import math
 import sys
 import traceback
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Collection, Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any, NoReturn, Protocol
 
 from .._model.errors import UsageError
 from . import hooks, stacks
-from .tasks import Branch, Deferred, Future, Task
+from .tasks import Branch, Deferred, Future, GatheringFuture, Task
 
 _live: set["Loop"] = set()
 """Keeps runs from the garbage collector, which would run their `finally` blocks outside any run."""
@@ -104,7 +104,9 @@ class Loop(asyncio.AbstractEventLoop):
         if handle.live:
             try:
                 handle.context.run(handle.callback, *handle.args)
-            except (Exception, asyncio.CancelledError) as error:
+            except (KeyboardInterrupt, SystemExit):
+                raise
+            except BaseException as error:
                 self.owner.report("a callback raised", error)
         if self._cancel_wakeups:
             for _, wakeups in sorted(self._cancel_wakeups, key=lambda entry: entry[0]):
@@ -199,8 +201,11 @@ class Loop(asyncio.AbstractEventLoop):
         return self.owner.start_timer(when, name, handle)
 
     def create_future(self) -> asyncio.Future[Any]:
-        if hooks.is_wrap_future(sys._getframe(1)):
+        caller = sys._getframe(1)
+        if hooks.is_wrap_future(caller):
             raise misuse("a thread's future")
+        if hooks.keeps_future_private(caller):
+            return asyncio.Future(loop=self)
         future: Future[Any] = Future(loop=self)
         future.rank = self.branch().next_hash()
         return future
@@ -233,7 +238,7 @@ class Loop(asyncio.AbstractEventLoop):
         given = hooks.as_completed_input(caller)
         if given is None:
             return coro
-        if not self._unstarted and isinstance(given, list | tuple | dict):
+        if not self._unstarted and isinstance(given, Collection) and not isinstance(given, set | frozenset):
             coroutines = [item for item in dict.fromkeys(given) if not asyncio.isfuture(item)]
             if all(map(asyncio.iscoroutine, coroutines)):
                 self._unstarted = coroutines[::-1]
@@ -257,6 +262,9 @@ class Loop(asyncio.AbstractEventLoop):
         return self._closed
 
     def get_debug(self) -> bool:
+        if (caller := sys._getframe(1)).f_code is hooks.GATHERING_INIT:
+            future = caller.f_locals["self"]
+            future.__class__, future.rank = GatheringFuture, self.branch().next_hash()
         return False
 
     def get_task_factory(self) -> None:

@@ -3,11 +3,14 @@
 import asyncio
 import os
 import sysconfig
+import traceback
 from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
 import anyio
+
+from .tasks import Branch
 
 _KIT = os.path.dirname(os.path.dirname(__file__))
 _NOT_THE_USERS = tuple(
@@ -36,3 +39,16 @@ def users_line(innermost_first: Iterable[tuple[FrameType, int | None]]) -> str |
 
 def suspended_line(awaitable: Any) -> str | None:
     return users_line((frame, frame.f_lineno) for frame in reversed(list(suspended_frames(awaitable))))
+
+
+def line_of(branch: Branch | None) -> str | None:
+    """Where its task is suspended or, if that shows none of the user's code, where its creator is."""
+    while branch is not None:
+        if branch.task is not None and (line := suspended_line(branch.task.get_coro())):
+            return line
+        branch = branch.parent
+    return None
+
+
+def raising_line(error: BaseException) -> str | None:
+    return users_line(reversed(list(traceback.walk_tb(error.__traceback__))))

@@ -8,10 +8,12 @@ import random
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any, Generic, TypeVar
 
+from .._model.records import derive
 from . import hooks
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
+_HASHES = 2**61 - 1
 
 
 class Branch:
@@ -30,14 +32,19 @@ class Branch:
         self.spawns = self.calls = self.timers = self.draws = self.values = 0
         self.random: tuple[str, random.Random] | None = None
 
+    @classmethod
+    def root(cls, seed: str) -> "Branch":
+        # Ranks differ between runs, because asyncio and anyio keep the tasks of all loops in one table.
+        return cls("0", int(derive(seed, "rank")[:15], 16))
+
     def spawn(self) -> "Branch":
         self.spawns += 1
-        return Branch(f"{self.path}.{self.spawns}", (self.rank * 1_000_003 + self.spawns) % (2**61 - 1), self)
+        return Branch(f"{self.path}.{self.spawns}", (self.rank * 1_000_003 + self.spawns) % _HASHES, self)
 
     def next_hash(self) -> int:
         """A hash for an object that this task makes."""
         self.values += 1
-        return self.rank * 31 + self.values
+        return (self.rank * 31 + self.values) % _HASHES
 
 
 class Task(asyncio.Task[T]):
@@ -52,6 +59,13 @@ class Task(asyncio.Task[T]):
     def __hash__(self) -> int:
         return self.rank
 
+    def is_orphan(self) -> bool:
+        """Whether the task that started it has ended, and every task above that one."""
+        branch: Branch | None = self.branch
+        while branch is not None and branch.task in (None, self):
+            branch = branch.parent
+        return branch is None
+
     def cancel(self, msg: Any = None) -> bool:
         if not hooks.is_anyio_cancel(msg):
             return super().cancel(msg)
@@ -64,6 +78,10 @@ class Future(asyncio.Future[T]):
 
     def __hash__(self) -> int:
         return self.rank
+
+
+class GatheringFuture(Future[T], hooks.GatheringFuture):  # type: ignore[misc]
+    """What `asyncio.gather` returns, which may be passed on to `wait` or `as_completed`."""
 
 
 class PatientFuture(asyncio.Future[T]):
