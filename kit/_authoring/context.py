@@ -6,7 +6,7 @@ import uuid as stdlib_uuid
 from collections.abc import MutableMapping
 from contextvars import ContextVar
 from datetime import UTC, datetime
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import msgspec
 
@@ -14,7 +14,11 @@ from .._model import limits
 from .._model.errors import UsageError
 from .._model.records import derive
 from .._model.times import to_datetime
+from .._model.values.shapes import type_name
 from .._replay.execution import Execution, current_execution
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeForm
 
 T = TypeVar("T")
 
@@ -89,7 +93,7 @@ def current() -> Current:
     raise UsageError("kit.current() works only in a workflow, or in a step that a workflow called")
 
 
-def resource(kind: type[T]) -> T:
+def resource(kind: "TypeForm[T]") -> T:
     """The object of this type in `Engine(resources=[...])`."""
     forbid_workflow("kit.resource()")
     scope = step_scope.get()
@@ -99,11 +103,11 @@ def resource(kind: type[T]) -> T:
     matches = matches or [it for it in scope.resources if _provides(it, kind)]
     if len(matches) != 1:
         problem = f"{len(matches)} resources are" if matches else "no resource is"
-        raise UsageError(f"{problem} a {kind.__name__}; pass exactly one in Engine(resources=[...])")
+        raise UsageError(f"{problem} a {type_name(kind)}; pass exactly one in Engine(resources=[...])")
     return matches[0]  # type: ignore[no-any-return]
 
 
-def _provides(it: object, kind: type) -> bool:
+def _provides(it: object, kind: Any) -> bool:
     try:
         return isinstance(it, kind)
     except TypeError:  # A protocol that is not runtime-checkable.

@@ -61,14 +61,11 @@ class Step:
 
 
 class StepCall(Deferred[Any]):
-    __slots__ = ("_execution", "_values", "step")
-
     def __init__(self, step: Step, args: Any, kwargs: dict[str, Any], execution: Execution | None) -> None:
-        self.used = True  # Until the arguments are known to be good.
-        self.step = step
         self._values: dict[str, Any] | None = step.signature.bind(args, kwargs)
         self._execution = execution
-        super().__init__(execution.loop.branch().next_hash() if execution else None)
+        self.step = step
+        self.used = False
 
     def issue(self, execution: Execution) -> PendingStep:
         self.used = True
@@ -76,11 +73,8 @@ class StepCall(Deferred[Any]):
         if values is None:
             raise UsageError(f"this call of {step.name}() has already been awaited; call the step again to repeat it")
         arguments = Arguments(values, step.signature.defaults, step.receiver)
-        copied = arguments.copied()
         fingerprint = arguments.fingerprint if step.check_args else b""
-        pending = execution.issue_step(step.name, fingerprint, step.signature.result)
-        pending.definition, pending.arguments = step, copied
-        return pending
+        return execution.issue_step(step.name, fingerprint, step.signature.result, step, arguments)
 
     def __await__(self) -> Generator[Any, None, Any]:
         self.used = True

@@ -70,10 +70,14 @@ class Workflow(Generic[P, R_co]):
 
     def _call(self, values: dict[str, Any]) -> "Call[R_co]":
         codecs = self.signature.arguments
-        encoded = {name: codecs[name].encode(value) for name, value in values.items()}
+        encoded, decoded = {}, {}
+        for name, value in values.items():
+            encoded[name], decoded[name] = codecs[name].round_trip(value)
         # Of the decoded values, so that an int given for a float is the same call as that float.
-        decoded = {name: codecs[name].decode(payload) for name, payload in encoded.items()}
-        fingerprint = Arguments(decoded, self.signature.defaults).fingerprint
+        arguments = Arguments(decoded, self.signature.defaults)
+        fingerprint = arguments.fingerprint
+        if arguments.has_opaque:  # Two different calls must never pass for the same.
+            fingerprint = Arguments(encoded, {}).fingerprint
         return Call(self, Invocation(self.name, encoded, fingerprint))
 
     def _decode(self, arguments: dict[str, bytes]) -> dict[str, Any]:
@@ -92,13 +96,11 @@ class Workflow(Generic[P, R_co]):
 class Call(Deferred[R_co]):
     """A workflow with its arguments. Start it, or await it in a workflow to run it as a child."""
 
-    __slots__ = ("_execution", "invocation", "workflow")
-
     def __init__(self, workflow: Workflow[..., R_co], invocation: Invocation) -> None:
         self.workflow = workflow
         self.invocation = invocation
-        self._execution = execution = current_execution()
-        super().__init__(execution.loop.branch().next_hash() if execution else None)
+        self._execution = current_execution()
+        self.used = False
 
     def with_defaults(self, options: StartOptions) -> StartOptions:
         options.queue = options.queue or self.workflow.queue

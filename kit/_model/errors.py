@@ -74,5 +74,7 @@ class StandInError(Error):
     original: str
     """The full name of the exception's class."""
 
+    original_message = ""
+
     def __str__(self) -> str:
-        return str(self.args[0]) if self.args else ""
+        return self.original_message

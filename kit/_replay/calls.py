@@ -11,16 +11,15 @@ from .tasks import Branch, PatientFuture
 class Pending:
     """`future` gets the value, decoded by `codec`. For `kit.start`, `linked` is settled before that."""
 
-    __slots__ = ("branch", "codec", "future", "issued", "linked", "own", "stopping")
+    linked: PatientFuture[None] | None = None
+    own = True
+    stopping = False
 
     def __init__(self, issued: Issued, branch: Branch, future: PatientFuture[Any], codec: Codec | None) -> None:
         self.issued = issued
         self.branch = branch
         self.future = future
         self.codec = codec
-        self.linked: PatientFuture[None] | None = None
-        self.own = True
-        self.stopping = False
 
     def describe(self) -> str:
         return describe(self.issued)
@@ -29,13 +28,9 @@ class Pending:
 class PendingStep(Pending):
     """`definition` and `arguments` are for whoever executes the step; the core does not look at them."""
 
-    __slots__ = ("arguments", "attempts", "definition", "first_began", "retry_at")
-
     definition: Any
     arguments: dict[str, Any]
-    attempts: int
-    first_began: int
-    retry_at: int
+    attempts = first_began = retry_at = 0
 
     def forget_attempts(self) -> None:
         self.attempts = self.first_began = self.retry_at = 0

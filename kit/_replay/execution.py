@@ -12,20 +12,21 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator
-from functools import cached_property
+from functools import partial
 from typing import Any, Protocol
 
 from .._model import limits
 from .._model.effects import Effect, Invocation
 from .._model.errors import PayloadError, UsageError
-from .._model.records import Cancelled, Created, Ending, Event, Fired, Issued, Turn, standing_turns
+from .._model.records import Cancelled, Created, Done, Ending, Event, Fired, Issued, Turn, standing_turns
 from .._model.times import NEVER, SECOND
 from .._model.values.codec import Codec
+from .._model.values.fingerprints import Arguments
 from . import divergence, endings, events, hooks, stacks
 from .calls import Pending, PendingStep
 from .channels import Channel
 from .divergence import Blocked
-from .loop import Handle, Loop, misuse
+from .loop import Handle, Loop, misuse, running
 from .tasks import Branch, PatientFuture, Task
 from .timers import Timer, Timers
 from .unwinding import Continuing, Forever, Leftovers, only_unwinding
@@ -42,7 +43,7 @@ class Program(Protocol):
 
 
 class Execution:
-    def __init__(self, run_id: str, program: Program, on_intrusion: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, run_id: str, program: Program, on_intrusion: Callable[[], None] | None = None) -> None:
         self.run_id = run_id
         self.loop = Loop(self)  # type: ignore[abstract]
         self.timers = Timers()
@@ -76,6 +77,9 @@ class Execution:
         self._issued: list[Issued] = []
         self._turn_began = 0
         self._leftovers = Leftovers(self.loop)
+        self._answered: set[str] = set()
+        """Calls whose end is in the loaded history, so that they will not be executed."""
+        self._marked_patches: set[str] = set()
         self._patches: dict[str, bool] = {}
         self._fault: Blocked | None = None
         self._refusals_left = 0
@@ -84,9 +88,11 @@ class Execution:
 
     def load(self, turns: list[Turn]) -> None:
         """Queue the next recorded turns for `replay`."""
-        self._script += standing_turns(turns, self.length)
+        standing = standing_turns(turns, self.length)
+        self._script += standing
         self.length += len(turns)
-        vars(self).pop("_marked_patches", None)
+        self._answered |= {turn.event.call for _, turn in standing if type(turn.event) is Done}
+        self._marked_patches |= {call.name for _, turn in standing for call in turn.calls if call.kind == "patch"}
 
     @property
     def behind(self) -> bool:
@@ -109,6 +115,7 @@ class Execution:
                 if self._issued != self.recorded.calls or (self.ending is not None) != self.recorded.ended:
                     divergence.check(self, self.recorded, self._issued)
                 self.recorded = None
+        self._answered.clear()
         return True
 
     def deliver(self, event: Event, wall: int, budget: int) -> Turn | None:
@@ -131,7 +138,10 @@ class Execution:
     def unload(self) -> None:
         self._refusals_left = _REFUSALS + 10 * len(self.loop.tasks)
         self.loop.close()
-        self.recorded = self.error = None
+        # What refers back to this object is let go, so that it is freed without the garbage collector.
+        self.recorded = self.error = self.main = self._on_intrusion = None
+        for pending in self.pending.values():
+            pending.future.on_cancel = None
         self.blame.clear()
 
     def waits(self) -> Iterator[str]:
@@ -177,11 +187,12 @@ class Execution:
         branch.calls += 1
         return branch, f"{branch.path}:{branch.calls}"
 
-    def issue_step(self, name: str, fingerprint: bytes, codec: Codec) -> PendingStep:
+    def issue_step(self, name: str, fingerprint: bytes, codec: Codec, definition: Any, given: Arguments) -> PendingStep:
         branch, id = self.next_call()
         step = PendingStep(Issued(id, "step", name, fingerprint), branch, PatientFuture(loop=self.loop), codec)
-        step.forget_attempts()
-        step.future.on_cancel = lambda: self.stop(step)
+        if id not in self._answered:
+            step.definition, step.arguments = definition, given.copied()
+        step.future.on_cancel = partial(self.stop, step)
         self.pending[id] = self.changed_steps[id] = step
         self._issued.append(step.issued)
         return step
@@ -216,11 +227,6 @@ class Execution:
             if self._patches[name]:
                 self._issued.append(Issued("", "patch", name))
         return self._patches[name]
-
-    @cached_property
-    def _marked_patches(self) -> set[str]:
-        turns = [turn for _, turn in self._script] + ([self.recorded] if self.recorded else [])
-        return {call.name for turn in turns for call in turn.calls if call.kind == "patch"}
 
     def continue_as(self, successor: Invocation) -> Continuing:
         self.successor = self.successor or successor
@@ -258,8 +264,8 @@ class Execution:
             log.error("run %r: %s", self.run_id, message, exc_info=error, extra={"run_id": self.run_id})
 
     def intruded(self) -> None:
-        if not self.loop.is_closed():
-            self._on_intrusion()
+        if (tell_owner := self._on_intrusion) is not None:
+            tell_owner()
 
     # Turns
 
@@ -305,5 +311,4 @@ class Execution:
 
 
 def current_execution() -> Execution | None:
-    loop = hooks.running_loop()
-    return loop.owner if type(loop) is Loop else None  # type: ignore[return-value]
+    return running.owner  # type: ignore[no-any-return]

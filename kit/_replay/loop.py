@@ -9,11 +9,12 @@ import contextvars
 import ctypes
 import math
 import sys
+import threading
 import traceback
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Collection, Iterator
 from contextlib import contextmanager
-from types import FrameType
+from types import FrameType, MethodType
 from typing import Any, NoReturn, Protocol
 
 from .._model.errors import UsageError
@@ -46,6 +47,15 @@ class Owner(Protocol):
     def intruded(self) -> None: ...
 
 
+class _Running(threading.local):
+    """Whose loop runs in this thread. Much quicker to read than asyncio's own record, on 3.11."""
+
+    owner: Any = None
+
+
+running = _Running()
+
+
 def misuse(what: str, line: str | None = None) -> UsageError:
     line = line or stacks.users_line(traceback.walk_stack(sys._getframe()))
     return UsageError(f"workflow code cannot use {what}, at {line}; move this into a @kit.step")
@@ -53,7 +63,8 @@ def misuse(what: str, line: str | None = None) -> UsageError:
 
 class Loop(asyncio.AbstractEventLoop):
     def __init__(self, owner: Owner) -> None:
-        self.owner = owner
+        self.owner: Owner | None = owner
+        """None once the loop has closed, so that no cycle is left for the collector."""
         self.now = 0.0
         self.tasks: dict[Task[Any], None] = {}
         self.callbacks_run = 0
@@ -65,7 +76,7 @@ class Loop(asyncio.AbstractEventLoop):
         self._prune_generators_at = 64
         self._unstarted: list[Any] = []
         self._no_task = Branch("c", 0)
-        self._outside: tuple[Any, Any, asyncio.Task[Any] | None] | None = None
+        self._outside: tuple[Any, Any, Any, asyncio.Task[Any] | None] | None = None
         self._closed = False
         _live.add(self)
 
@@ -74,13 +85,14 @@ class Loop(asyncio.AbstractEventLoop):
     def __enter__(self) -> None:
         host = hooks.running_loop()
         host_task = hooks.leave_task(host) if hooks.TASK_IS_PER_THREAD else None
-        self._outside = host, sys.get_asyncgen_hooks(), host_task
+        self._outside = host, running.owner, sys.get_asyncgen_hooks(), host_task
         sys.set_asyncgen_hooks(self._keep_generator, None)
         hooks.set_running_loop(self)
+        running.owner = self.owner
 
     def __exit__(self, *_: object) -> None:
         assert self._outside is not None
-        host, generator_hooks, host_task = self._outside
+        host, running.owner, generator_hooks, host_task = self._outside
         self._outside = None
         hooks.set_running_loop(host)
         sys.set_asyncgen_hooks(*generator_hooks)
@@ -107,7 +119,7 @@ class Loop(asyncio.AbstractEventLoop):
             except (KeyboardInterrupt, SystemExit):
                 raise
             except BaseException as error:
-                self.owner.report("a callback raised", error)
+                self.call_exception_handler({"message": "a callback raised", "exception": error})
         if self._cancel_wakeups:
             for _, wakeups in sorted(self._cancel_wakeups, key=lambda entry: entry[0]):
                 self._ready += wakeups
@@ -129,7 +141,7 @@ class Loop(asyncio.AbstractEventLoop):
         self._cancel_wakeups.append((task.branch.path, wakeups[::-1]))
 
     def branch(self) -> Branch:
-        task = asyncio.current_task(self)
+        task = hooks.current_task(self)
         if type(task) is Task:
             return task.branch
         if task is None:
@@ -155,6 +167,8 @@ class Loop(asyncio.AbstractEventLoop):
 
     def close(self) -> None:
         """Unwind every task. One that will not end is left suspended, and is never finalised."""
+        if self._closed:
+            return
         self._closed = True
         if self.tasks or self._generators:
             with self:
@@ -167,14 +181,15 @@ class Loop(asyncio.AbstractEventLoop):
         if self.tasks:
             _never_finalise(self)
         _live.discard(self)
+        self.owner = None
 
     # What asyncio and anyio call
 
     def call_soon(self, callback: Any, *args: Any, context: contextvars.Context | None = None) -> Any:  # type: ignore[override]
         handle = Handle(callback, args, context)
         if self._outside is None:
-            self.owner.intruded()
-        elif args and hooks.is_anyio_poll(callback):
+            self._intruded()
+        elif args and type(callback) is MethodType and hooks.is_anyio_poll(callback):
             if not self._polls:
                 self._poll_countdown = len(self._ready)
             self._polls.append(handle)
@@ -185,8 +200,12 @@ class Loop(asyncio.AbstractEventLoop):
     def call_soon_threadsafe(self, callback: Any, *args: Any, context: Any = None) -> Any:  # type: ignore[override]
         if hooks.running_loop() is self:
             return self.call_soon(callback, *args, context=context)
-        self.owner.intruded()
+        self._intruded()
         return Handle(callback, args, context)
+
+    def _intruded(self) -> None:
+        if (owner := self.owner) is not None and not self._closed:
+            owner.intruded()
 
     def call_later(self, delay: float, callback: Any, *args: Any, context: Any = None) -> Any:  # type: ignore[override]
         name = "sleep" if hooks.is_sleep(sys._getframe(1)) else "deadline"
@@ -198,7 +217,7 @@ class Loop(asyncio.AbstractEventLoop):
     def _start_timer(self, when: float, name: str, handle: Handle) -> Any:
         if math.isnan(when):
             raise UsageError("a delay or deadline cannot be NaN")
-        return self.owner.start_timer(when, name, handle)
+        return handle if self.owner is None else self.owner.start_timer(when, name, handle)
 
     def create_future(self) -> asyncio.Future[Any]:
         caller = sys._getframe(1)
@@ -271,7 +290,8 @@ class Loop(asyncio.AbstractEventLoop):
         return None
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
-        self.owner.report(context["message"], context.get("exception"))
+        if self.owner is not None:
+            self.owner.report(context["message"], context.get("exception"))
 
 
 def _refuse(what: str) -> Callable[..., NoReturn]:

@@ -107,6 +107,7 @@ class PatientFuture(asyncio.Future[T]):
     def settle(self, value: T, error: BaseException | None = None) -> None:
         if self.done():
             return
+        self.on_cancel = None  # It refers back to the call, whose arguments can be freed now.
         if self._request is not None:
             super().cancel(self._request[0])
         elif error is None:
@@ -118,12 +119,10 @@ class PatientFuture(asyncio.Future[T]):
 class Deferred(Coroutine[Any, Any, T_co], Generic[T_co]):
     """A call that does nothing until it is awaited. Unlike a coroutine, it hashes the same on replay."""
 
-    __slots__ = ("_coroutine", "_hash", "used")
-
-    def __init__(self, stable_hash: int | None) -> None:
-        self._hash = id(self) >> 4 if stable_hash is None else stable_hash
-        self._coroutine: Coroutine[Any, Any, T_co] | None = None
-        self.used = False
+    used = True
+    """A subclass clears this once it is whole, and warns if it is dropped that way."""
+    _coroutine: Coroutine[Any, Any, T_co] | None = None
+    _hash: int | None = None
 
     async def perform(self) -> T_co:
         raise NotImplementedError
@@ -147,4 +146,7 @@ class Deferred(Coroutine[Any, Any, T_co], Generic[T_co]):
         self.coroutine().close()
 
     def __hash__(self) -> int:
+        if self._hash is None:
+            branch = getattr(hooks.running_loop(), "branch", None)
+            self._hash = id(self) >> 4 if branch is None else branch().next_hash()
         return self._hash

@@ -15,11 +15,10 @@ from .. import limits
 from ..errors import PayloadError
 from . import models, tagged
 from .compare import check_same
-from .shapes import Refusal, type_name
+from .shapes import SCALARS, Refusal, type_name
 
 _NATIVE, _TAGGED, _JSON, _MEMBER = b"n", b"t", b"j", b"u"
 _pack = msgspec.msgpack.Encoder().encode
-_SELF_DESCRIBING = (type(None), bool, int, float, str, bytes)
 
 
 class Codec:
@@ -27,7 +26,7 @@ class Codec:
         self.annotation = annotation
         self.subject = subject
         """What the values are, for messages: "the result of charge()"."""
-        self._trusted = [kind for kind in _SELF_DESCRIBING if annotation is Any or annotation is kind]
+        self._trusted = {kind for kind in SCALARS if annotation is Any or annotation is kind}
 
     @cached_property
     def label(self) -> str:
@@ -41,8 +40,12 @@ class Codec:
         return [member.annotation for member in self._members.values()] or [self.annotation]
 
     def encode(self, value: Any) -> bytes:
+        return self.round_trip(value)[0]
+
+    def round_trip(self, value: Any) -> tuple[bytes, Any]:
+        """The payload, and what it decodes to."""
         try:
-            payload = self._encode(value)
+            payload, back = self._encode(value)
         except Refusal as refusal:
             path = refusal.path if len(refusal.path) < 120 else refusal.path[:120] + "..."
             raise PayloadError(f"{self.subject}, at ${path}: {refusal.problem}") from None
@@ -51,7 +54,7 @@ class Codec:
                 f"{self.subject} takes {len(payload):,} bytes, over the limit of {limits.PAYLOAD_BYTES:,}; "
                 "put it in a file or an object store and pass its name"
             )
-        return payload
+        return payload, back
 
     def decode(self, payload: bytes) -> Any:
         try:
@@ -61,19 +64,19 @@ class Codec:
         except Exception as error:  # Users' validators may raise anything.
             raise PayloadError(f"{self.subject} does not fit {self.label}: {error}") from None
 
-    def _encode(self, value: Any) -> bytes:
+    def _encode(self, value: Any) -> tuple[bytes, Any]:
         if self._members:
             return self._encode_member(value)
         try:
-            payload = _NATIVE + _pack(value)
+            payload, back = _NATIVE + _pack(value), value
             if type(value) not in self._trusted:
-                check_same(value, self._decode(payload))
+                check_same(value, back := self._decode(payload))
         except PayloadError:
             raise
         except Exception:  # The tagged encoding either keeps the value or says what is wrong.
             payload = _TAGGED + tagged.pack(value)
-            check_same(value, self._check_fits(payload))
-        return payload
+            check_same(value, back := self._check_fits(payload))
+        return payload, back
 
     def _check_fits(self, payload: bytes) -> Any:
         try:
@@ -118,12 +121,13 @@ class Codec:
             return {member.label: member for member in members}
         return {}
 
-    def _encode_member(self, value: Any) -> bytes:
+    def _encode_member(self, value: Any) -> tuple[bytes, Any]:
         likeliest_first = sorted(self._members.values(), key=lambda m: m.annotation is not type(value))
         problems: list[Exception] = []
         for member in likeliest_first:
             try:
-                return _MEMBER + _pack([member.label, member._encode(value)])
+                payload, back = member._encode(value)
+                return _MEMBER + _pack([member.label, payload]), back
             except (Refusal, PayloadError) as problem:
                 problems.append(problem)
         raise problems[0]

@@ -1,18 +1,22 @@
 """The strict equality of the value rule: same types, same order, same zone, and NaN equals NaN."""
 
+from array import array
 from collections import deque
-from collections.abc import Iterable
-from datetime import datetime, time
+from collections.abc import Collection, Iterable
+from datetime import datetime, time, timedelta, timezone
 from decimal import Decimal
 from functools import cached_property
+from itertools import chain, compress
+from operator import attrgetter
 from reprlib import repr as brief
 from typing import Any
 
 from .. import limits
-from .shapes import NO_DEFAULT, Refusal, fields_of, is_model, type_name
+from .shapes import MODEL_SLOTS, NO_DEFAULT, Refusal, fields_of, is_model, type_name
 from .tagged import Fields, too_deep
 
 _PLAINLY_EQUAL = frozenset({type(None), bool, int, str, bytes})
+_MANY = 12
 
 
 def check_same(given: Any, back: Any, depth: int = 0) -> None:
@@ -29,6 +33,7 @@ def check_same(given: Any, back: Any, depth: int = 0) -> None:
         same = (kind is float and given == back != 0) or repr(given) == repr(back)
     elif kind is datetime or kind is time:
         same = given.tzinfo == back.tzinfo and _reading(given) == _reading(back)
+        same = same and (type(given.tzinfo) is not timezone or given.tzname() in (back.tzname(), _unnamed(given)))
     elif depth >= limits.NESTING:
         raise too_deep()
     elif isinstance(given, list | tuple | deque):
@@ -54,15 +59,67 @@ def check_same(given: Any, back: Any, depth: int = 0) -> None:
         raise Refusal(f"{brief(given)} would come back changed, as {brief(back)}; use plain data instead")
 
 
-def _check_each(places: Iterable[Any], given: Iterable[Any], back: Iterable[Any], step: str, depth: int) -> None:
+def _check_each(places: Iterable[Any], given: Collection[Any], back: Iterable[Any], step: str, depth: int) -> None:
+    if len(given) >= _MANY and _all_same(list(given), list(back), depth + 1):
+        return
     for place, ours, theirs in zip(places, given, back):  # noqa: B905 (lengths are checked)
         kind = type(ours)
-        if kind in _PLAINLY_EQUAL and kind is type(theirs) and ours == theirs:
+        if kind is type(theirs) and (kind in _PLAINLY_EQUAL or (kind is float and ours)) and ours == theirs:
             continue
         try:
             check_same(ours, theirs, depth + 1)
         except Refusal as refusal:
             raise refusal.within(step.format(place)) from None
+
+
+def _all_same(given: list[Any], back: list[Any], depth: int) -> bool:
+    """The same test on many pairs at once, a type at a time, so that the loops are the interpreter's own.
+
+    It cannot say where a difference is. After False, `check_same` takes the pairs one by one.
+    """
+    kinds = list(map(type, given))
+    distinct = set(kinds)
+    if kinds != list(map(type, back)):
+        return False
+    if distinct <= _PLAINLY_EQUAL:
+        return given == back
+    if len(distinct) == 1:
+        return _all_same_of(kinds[0], given, back, depth)
+    for group in [distinct & _PLAINLY_EQUAL, *({kind} for kind in distinct - _PLAINLY_EQUAL)]:
+        chosen = list(map(group.__contains__, kinds))
+        if not _all_same(list(compress(given, chosen)), list(compress(back, chosen)), depth):
+            return False
+    return True
+
+
+def _all_same_of(kind: type, given: list[Any], back: list[Any], depth: int) -> bool:
+    if kind is float:
+        return array("d", given).tobytes() == array("d", back).tobytes()
+    if depth >= limits.NESTING:
+        return False
+    if kind in (list, tuple, dict):
+        views: tuple[Any, ...] = (iter, dict.values) if kind is dict else (iter,)
+        return list(map(len, given)) == list(map(len, back)) and all(
+            _all_same(_joined(map(view, given)), _joined(map(view, back)), depth + 1) for view in views
+        )
+    try:
+        names = [field.name for field in fields_of(kind) or ()]
+        if names and not (hasattr(given[0], "__dict__") and set(_joined(map(vars, given))).difference(names)):
+            getters = map(attrgetter, [*names, *MODEL_SLOTS] if is_model(kind) else names)
+            return all(_all_same(list(map(get, given)), list(map(get, back)), depth + 1) for get in getters)
+        for ours, theirs in zip(given, back, strict=True):
+            check_same(ours, theirs, depth)
+    except (Refusal, AttributeError):
+        return False
+    return True
+
+
+def _joined(parts: Iterable[Iterable[Any]]) -> list[Any]:
+    return list(chain.from_iterable(parts))
+
+
+def _unnamed(clock: datetime | time) -> str | None:
+    return timezone(clock.utcoffset() or timedelta()).tzname(None)
 
 
 def _reading(clock: datetime | time) -> tuple[Any, ...]:

@@ -5,17 +5,18 @@ constructor, so reading a record imports and runs nothing.
 """
 
 import sys
-import traceback
 from collections.abc import Iterator
 from contextlib import suppress
 from enum import Enum
-from functools import lru_cache
+from functools import lru_cache, reduce
+from operator import or_
 from types import MemberDescriptorType
 from typing import Any, TypeVar, cast
 
 from ..errors import PayloadError, RunCancelled, RunTerminated, RunTimedOut, StandInError
 from ..limits import printable
 from ..records import ClassName, Ending, Failure, Part, Status
+from . import tracebacks
 from .codec import UNTYPED
 
 T = TypeVar("T")
@@ -28,10 +29,6 @@ _NO_RESULT = {
     Status.TERMINATED: (RunTerminated, "was terminated"),
     Status.TIMED_OUT: (RunTimedOut, "timed out"),
 }
-
-
-class OriginalTraceback(Exception):
-    """The cause of a rebuilt exception, so that a printed traceback shows where it was first raised."""
 
 
 def failed(error: BaseException) -> Ending:
@@ -51,7 +48,7 @@ def capture(error: BaseException, depth: int = 0) -> Failure:
     if isinstance(error, StandInError) and hasattr(error, "original"):
         module, _, name = error.original.partition(":")
         classes = [(module, name), *classes[2:]]
-    trace = "" if depth else "".join(traceback.format_exception(error))
+    trace = "" if depth else tracebacks.describe(error)
     failure = Failure(classes, printable(_text(error)[:_MOST_TEXT]), printable(trace[-_MOST_TEXT:]))
     if depth > _MOST_NESTING:
         return failure
@@ -61,7 +58,7 @@ def capture(error: BaseException, depth: int = 0) -> Failure:
     if isinstance(error, BaseExceptionGroup):
         failure.args = [_part(error.message, depth)]
         failure.members = [capture(member, depth + 1) for member in error.exceptions]
-    elif not isinstance(error, StandInError):
+    elif not isinstance(error, StandInError):  # Without args, it is rebuilt as a stand-in again.
         with suppress(PayloadError):
             failure.args = [_part(argument, depth) for argument in error.args]
     return failure
@@ -70,7 +67,7 @@ def capture(error: BaseException, depth: int = 0) -> Failure:
 def rebuild(failure: Failure) -> Exception:
     error = _exact(failure) or _stand_in(failure)
     if failure.traceback:
-        BaseException.__setattr__(error, "__cause__", OriginalTraceback(f"\n{failure.traceback.rstrip()}"))
+        BaseException.__setattr__(error, "__cause__", tracebacks.as_cause(failure.traceback))
     return error
 
 
@@ -90,27 +87,34 @@ def _exact(failure: Failure) -> Exception | None:
 
 
 def _stand_in(failure: Failure) -> Exception:
-    error: Exception = StandInError(failure.summary)
-    for name in failure.classes:
-        base = _loaded_class(name, Exception)
-        if base is not None and not issubclass(StandInError, base):
+    """As like the original as can be, since a class that a step imported may not be loaded on replay."""
+    args: tuple[Any, ...] = (failure.message,)
+    with suppress(LookupError):
+        args = args if failure.args is None else tuple(map(_value, failure.args))
+    error = _allocate(_stand_in_class(failure.classes[0]), args, failure)
+    for base in filter(None, (_loaded_class(name, Exception) for name in failure.classes)):
+        if not issubclass(StandInError, base):
             with suppress(Exception):  # Some classes cannot be derived from, or made without arguments.
-                error = _allocate(_stand_in_class(cast(Any, base)), (failure.summary,), failure)
+                error = _allocate(_stand_in_class(failure.classes[0], cast(Any, base)), args, failure)
                 break
-    vars(error)["original"] = ":".join(failure.classes[0])
+    # A `CancelledError` or the like always arrives this way, and its name is most of what it says.
+    catchable = ("builtins", "Exception") in failure.classes
+    vars(error)["original_message"] = failure.message if catchable else failure.summary
     return error
 
 
 @lru_cache(maxsize=256)
-def _stand_in_class(base: Any) -> type[Exception]:
-    return type("StandInError", (StandInError, base), {"__module__": "kit"})
+def _stand_in_class(original: ClassName, *bases: Any) -> type[Exception]:
+    name = original[1].rpartition(".")[2]
+    namespace = {"__module__": "kit", "__qualname__": f"StandInError[{name}]", "original": ":".join(original)}
+    return type(name, (StandInError, *bases), namespace)
 
 
 def _allocate(kind: type[Exception], args: tuple[Any, ...], failure: Failure) -> Exception:
     builtin: Any = kind
     while builtin.__module__ != "builtins":
         builtin = builtin.__base__
-    error: Exception = builtin.__new__(kind, *(args if failure.members else ()))
+    error: Exception = builtin.__new__(kind, *(args if issubclass(kind, BaseExceptionGroup) else ()))
     BaseException.__setattr__(error, "args", args)
     for name, part in failure.attributes.items():
         with suppress(AttributeError, LookupError):  # Read-only, or of an enum that is gone.
@@ -147,7 +151,8 @@ def _value(part: Part) -> Any:
     value = UNTYPED.decode(part.value)
     if part.enum is None:
         return value
-    return getattr(_loaded_class(part.enum, Enum), "__members__", {})[value]
+    members = getattr(_loaded_class(part.enum, Enum), "__members__", {})
+    return members[value] if value in members else reduce(or_, (members[flag] for flag in str(value).split("|")))
 
 
 def _loaded_class(name: ClassName, root: type[T]) -> type[T] | None:

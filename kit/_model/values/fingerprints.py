@@ -4,7 +4,6 @@ They leave out what may change harmlessly between processes and deploys: the ord
 keywords, the names of data classes, and whatever is at its default. They are part of the storage format.
 """
 
-import copy
 from collections import deque
 from enum import Enum
 from hashlib import blake2b
@@ -14,12 +13,16 @@ import msgspec
 from msgspec.msgpack import Ext
 
 from .. import limits
-from .shapes import NO_DEFAULT, SCALARS, Refusal, fields_of, is_model
+from ..errors import PayloadError
+from .copies import copy_data
+from .shapes import NO_DEFAULT, SCALARS, Field, Refusal, fields_of, is_model
 from .standard import LEAVES
 from .tagged import is_native, too_deep
 
 _VERSION = b"kit-1"
 _OPAQUE, _SET, _MAP = 100, 101, 102
+_SEQUENCES = (list, tuple, deque)
+_ONLY_TEXT = frozenset({str})
 _pack = msgspec.msgpack.Encoder().encode
 _pack_sorted = msgspec.msgpack.Encoder(order="deterministic").encode
 _blank = blake2b(digest_size=12, person=_VERSION)
@@ -28,62 +31,71 @@ _blank = blake2b(digest_size=12, person=_VERSION)
 class Arguments:
     """A call's arguments, by name. Those that hold no data, such as a client, count by their type."""
 
-    __slots__ = ("_opaque", "fingerprint", "values")
+    __slots__ = ("_as_is", "_defaults", "_receiver", "has_opaque", "values")
 
     def __init__(self, values: dict[str, Any], defaults: dict[str, Any], receiver: str | None = None) -> None:
         self.values = values
-        self._opaque: dict[int, Any] = {}
+        self.has_opaque = False
+        """Whether the fingerprint, once taken, counted anything by its type alone."""
+        self._defaults = defaults
+        self._receiver = receiver
+        self._as_is = SCALARS
+
+    @property
+    def fingerprint(self) -> bytes:
+        try:
+            scalar = not self._defaults and SCALARS.issuperset(map(type, self.values.values()))
+            canonical = _pack_sorted(self.values if scalar else self._canonical_arguments())
+        except (OverflowError, UnicodeError):  # So rare that each int and str is looked at only now.
+            self._as_is = SCALARS - {int, str}
+            canonical = _pack_sorted(self._canonical_arguments())
         digest = _blank.copy()
-        digest.update(self._canonical_bytes(defaults, receiver))
-        self.fingerprint = digest.digest()
+        digest.update(canonical)
+        return digest.digest()
 
     def copied(self) -> dict[str, Any]:
         """The values, with the data among them copied and everything else shared."""
         if SCALARS.issuperset(map(type, self.values.values())):
             return self.values
-        return copy.deepcopy(self.values, dict(self._opaque))
+        copies: dict[int, Any] = {}
+        try:
+            return {name: it if name == self._receiver else copy_data(it, copies) for name, it in self.values.items()}
+        except RecursionError:
+            raise PayloadError("a step's argument is nested too deeply to copy; flatten it") from None
 
-    def _canonical_bytes(self, defaults: dict[str, Any], receiver: str | None) -> bytes:
-        if not defaults and SCALARS.issuperset(map(type, self.values.values())):
-            try:
-                return _pack_sorted(self.values)
-            except (OverflowError, UnicodeError):
-                pass
+    def _canonical_arguments(self) -> dict[str, Any]:
         canonical = {}
         for name, value in self.values.items():
             try:
-                form = self._by_type(value) if name == receiver else self._canonical(value, 0)
-                if not self._is_default(value, form, defaults.get(name, NO_DEFAULT)):
+                form = self._by_type(value) if name == self._receiver else self._canonical(value, 0)
+                if not self._is_default(value, form, self._defaults.get(name, NO_DEFAULT)):
                     canonical[name] = form
             except Refusal:
                 canonical[name] = self._by_type(value)
-        return _pack_sorted(canonical)
+        return canonical
 
     def _canonical(self, value: Any, depth: int) -> Any:
-        kind = type(value)
-        if value is None or kind is bool or kind is float or kind is bytes or is_native(value):
+        kind, as_is = type(value), self._as_is
+        if kind in as_is:
             return value
         if kind in LEAVES:
-            return self._leaf(value, kind)
+            return value if is_native(value) else self._leaf(value, kind)
         if (depth := depth + 1) > limits.NESTING:
             raise too_deep()
+        if kind is not list and kind is not dict and (fields := fields_of(kind)) is not None:
+            return self._fields(value, fields, depth)
+        if isinstance(value, dict):
+            if not (_ONLY_TEXT.issuperset(map(type, value)) and (str in as_is or all(map(is_native, value)))):
+                return self._unordered(_MAP, value.items(), depth)
+            return {key: it if type(it) in as_is else self._canonical(it, depth) for key, it in value.items()}
+        if isinstance(value, _SEQUENCES):
+            if kind is list and as_is.issuperset(map(type, value)):
+                return value
+            return [self._canonical(item, depth) for item in value]
         if isinstance(value, Enum):
             return self._canonical(value.value, depth)
-        if isinstance(value, list | tuple | deque):
-            return [self._canonical(item, depth) for item in value]
-        if isinstance(value, dict):
-            if all(type(key) is str and is_native(key) for key in value):
-                return {key: self._canonical(item, depth) for key, item in value.items()}
-            return self._unordered(_MAP, value.items(), depth)
         if isinstance(value, set | frozenset):
             return self._unordered(_SET, value, depth)
-        if (fields := fields_of(kind)) is not None:
-            canonical = self._canonical(value.model_extra or {}, depth) if is_model(kind) else {}
-            for name, _, default in fields:
-                form = self._canonical(item := getattr(value, name, None), depth)
-                if not self._is_default(item, form, default):
-                    canonical[name] = form
-            return canonical
         for base in (float, bytes, *LEAVES):
             if isinstance(value, base):
                 return self._leaf(value, base)
@@ -91,20 +103,32 @@ class Arguments:
             return str(value)
         return self._by_type(value)
 
+    def _fields(self, value: Any, fields: tuple[Field, ...], depth: int) -> dict[str, Any]:
+        extra = value.__pydantic_extra__ if is_model(type(value)) else None
+        canonical, as_is = self._canonical(extra, depth) if extra else {}, self._as_is
+        for name, _, default in fields:
+            if (item := getattr(value, name, None)) is not default:
+                form = item if type(item) in as_is else self._canonical(item, depth)
+                if default is NO_DEFAULT or not self._is_default(item, form, default):
+                    canonical[name] = form
+        return canonical
+
     def _leaf(self, value: Any, kind: type) -> Any:
         if kind not in LEAVES:
             return kind(value)
         try:
             return Ext(LEAVES[kind].tag, _pack(LEAVES[kind].take_apart(value)))
-        except Refusal:  # A time in another library's zone still has an offset.
-            return str(value)
+        except (Refusal, UnicodeError):  # A time in another library's zone, or a path that is not text.
+            return ascii(str(value))
 
     def _unordered(self, tag: int, members: Any, depth: int) -> Ext:
-        return Ext(tag, b"".join(sorted(_pack_sorted(self._canonical(member, depth)) for member in members)))
+        return Ext(tag, b"".join(sorted([_pack_sorted(self._canonical(member, depth)) for member in members])))
 
     def _is_default(self, value: Any, form: Any, default: Any) -> bool:
-        return type(value) is type(default) and _pack_sorted(form) == _pack_sorted(self._canonical(default, 0))
+        if type(value) is not type(default) or (type(value) is list and len(value) != len(default)):
+            return False
+        return _pack_sorted(form) == _pack_sorted(self._canonical(default, 0))
 
     def _by_type(self, value: Any) -> Ext:
-        self._opaque[id(value)] = value
+        self.has_opaque = True
         return Ext(_OPAQUE, type(value).__name__.encode())

@@ -1,22 +1,22 @@
 """The classes that msgspec leaves to a hook: pydantic models, and standard types such as paths."""
 
-from collections.abc import Iterable
+from collections import deque
 from typing import Any, get_origin
 
-from .shapes import is_model, type_name
+from .shapes import SCALARS, is_model, type_name
 from .standard import CONTAINERS, LEAVES
 from .tagged import Fields
 
 _STANDARD = {**LEAVES, **CONTAINERS}
+_SEQUENCES = (list, tuple, deque)
 
 
 def from_stored(annotation: Any, data: Any) -> Any:
-    kind = get_origin(annotation) or annotation
-    if is_model(kind):
-        model = kind.model_validate(data, strict=False, by_alias=False, by_name=True)
+    if is_model(annotation):
+        model = annotation.model_validate(data, strict=False, by_alias=False, by_name=True)
         _restore_unset(model, data)
         return model
-    if isinstance(data, kind):
+    if isinstance(data, kind := get_origin(annotation) or annotation):
         return data
     raise TypeError(f"Expected `{type_name(kind)}`, got `{type_name(type(data))}`")
 
@@ -47,15 +47,17 @@ def _is_standard(kind: Any) -> bool:
 
 def _restore_unset(value: Any, data: Any) -> None:
     """Every field is stored, since defaults can change, but a model also knows which it was given."""
-    pairs: Iterable[tuple[Any, Any]] = ()
-    if isinstance(data, Fields):
-        if is_model(type(value)):
-            value.model_fields_set.difference_update(data.unset)
-        pairs = ((getattr(value, name, None), item) for name, item in data.items())
-    elif isinstance(data, dict) and isinstance(value, dict):
-        pairs = zip(value.values(), data.values(), strict=False)
-    elif isinstance(data, list | tuple) and isinstance(value, list | tuple):
-        pairs = zip(value, data, strict=False)
-    for inner, inner_data in pairs:
-        if isinstance(inner_data, dict | list | tuple):
-            _restore_unset(inner, inner_data)
+    if getattr(type(value), "__pydantic_root_model__", False):
+        _restore_unset(value.root, data)
+    elif type(data) is Fields:
+        if data.unset and is_model(type(value)):
+            value.__pydantic_fields_set__.difference_update(data.unset)
+        for name, item in data.items():
+            if type(item) not in SCALARS:
+                _restore_unset(getattr(value, name, None), item)
+    elif type(data) is dict and isinstance(value, dict):
+        _restore_unset(list(value.values()), list(data.values()))
+    elif isinstance(value, _SEQUENCES) and isinstance(data, _SEQUENCES):
+        for inner, item in zip(value, data, strict=False):
+            if type(item) not in SCALARS:
+                _restore_unset(inner, item)

@@ -1,7 +1,6 @@
 """How to look inside the kinds of class that hold data."""
 
 import dataclasses
-import sys
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -10,6 +9,8 @@ import msgspec
 
 NO_DEFAULT: Any = object()
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+MODEL_SLOTS = ("__pydantic_extra__", "__pydantic_private__")
+"""Where a pydantic model keeps what is not a field."""
 
 
 class Field(NamedTuple):
@@ -31,9 +32,8 @@ class Refusal(Exception):
 
 
 def is_model(kind: Any) -> bool:
-    """Whether this is a pydantic model class. If pydantic is not imported, there are none."""
-    pydantic = sys.modules.get("pydantic")
-    return pydantic is not None and isinstance(kind, type) and issubclass(kind, pydantic.BaseModel)
+    """Whether this is a pydantic model class, found out without importing pydantic."""
+    return hasattr(kind, "__pydantic_root_model__")
 
 
 def _fields_of(kind: Any) -> tuple[Field, ...] | None:

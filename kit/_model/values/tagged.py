@@ -5,14 +5,16 @@ turns those back into objects, so stored data never names code to run.
 """
 
 import sys
+from collections.abc import Iterable
 from enum import Enum
 from typing import Any
 
 import msgspec
+from msgspec import UNSET
 from msgspec.msgpack import Ext
 
 from .. import limits
-from .shapes import Refusal, fields_of, is_model, type_name
+from .shapes import SCALARS, Field, Refusal, fields_of, is_model, type_name
 from .standard import CONTAINERS, LEAVES
 
 _FIELDS_TAG = 60
@@ -24,6 +26,8 @@ _pack = msgspec.msgpack.Encoder().encode
 
 class Fields(dict[str, Any]):
     """An object's fields. Hashable, because the object may have been a key or in a set."""
+
+    __slots__ = ("unset",)
 
     unset: list[str]
     """The fields that a pydantic model was not given."""
@@ -37,7 +41,10 @@ def too_deep() -> Refusal:
 
 
 def pack(value: Any) -> bytes:
-    return _pack(_reduce(value, 0, False))
+    try:
+        return _pack(_Reducer(SCALARS).reduce(value, 0, False))
+    except (OverflowError, UnicodeError):  # So rare that each int and str is looked at only now.
+        return _pack(_Reducer(SCALARS - {int, str}).reduce(value, 0, False))
 
 
 def _unpack_tagged(tag: int, raw: memoryview) -> Any:
@@ -52,34 +59,68 @@ def _unpack_tagged(tag: int, raw: memoryview) -> Any:
 unpack = msgspec.msgpack.Decoder(ext_hook=_unpack_tagged).decode
 
 
-def _reduce(value: Any, depth: int, in_model: bool) -> Any:
-    kind = type(value)
-    if value is None or kind is bool or kind is float or kind is bytes or is_native(value):
-        return value
-    if leaf := LEAVES.get(kind):
-        return Ext(leaf.tag, _pack(leaf.take_apart(value)))
-    if depth >= limits.NESTING:
-        raise too_deep()
-    if kind is list:
-        return _reduce_each(enumerate(value), "[{}]", depth, in_model)
-    if kind is dict:
-        keys = [_reduce(key, depth + 1, in_model) for key in value]
-        items = _reduce_each(value.items(), "[{!r}]", depth, in_model)
-        if Ext in map(type, keys):  # A tagged value is not hashable.
-            return Ext(_PAIRS_TAG, _pack([keys, items]))
-        return dict(zip(keys, items, strict=True))
-    if container := CONTAINERS.get(tuple if isinstance(value, tuple) else kind):
-        return Ext(container.tag, _pack(_reduce(container.take_apart(value), depth, in_model)))
-    if isinstance(value, Enum):
-        return _reduce(value.value, depth + 1, in_model)
-    if fields_of(kind) is not None:
-        return _reduce_object(value, depth, in_model or is_model(kind))
-    if in_model:
-        return _reduce_by_pydantic(value)
-    raise Refusal(
-        f"a {type_name(kind)} cannot be stored; use standard types, or an annotated Struct, dataclass, "
-        "attrs class or pydantic model"
-    )
+class _Reducer:
+    """Turns a value into what MessagePack can hold. It takes the types in `as_is` to be that already."""
+
+    def __init__(self, as_is: frozenset[type]) -> None:
+        self._as_is = as_is
+
+    def reduce(self, value: Any, depth: int, in_model: bool) -> Any:
+        kind = type(value)
+        if kind in self._as_is:
+            return value
+        if leaf := LEAVES.get(kind):
+            return value if is_native(value) else Ext(leaf.tag, _pack(leaf.take_apart(value)))
+        if depth >= limits.NESTING:
+            raise too_deep()
+        if kind is list:
+            if self._as_is.issuperset(map(type, value)):
+                return value
+            return self._each(value.copy(), enumerate(value), "[{}]", depth, in_model)
+        if kind is dict:
+            items = self._each(value.copy(), value.items(), "[{!r}]", depth, in_model)
+            if self._as_is.issuperset(map(type, value)):
+                return items
+            # As pairs, since a tagged value is not hashable.
+            return Ext(_PAIRS_TAG, _pack([self.reduce(list(value), depth, in_model), list(items.values())]))
+        if isinstance(value, Enum):
+            return self.reduce(value.value, depth + 1, in_model)
+        if container := CONTAINERS.get(tuple if isinstance(value, tuple) else kind):
+            return Ext(container.tag, _pack(self.reduce(container.take_apart(value), depth, in_model)))
+        if (fields := fields_of(kind)) is not None:
+            return self._object(value, fields, depth, in_model)
+        if in_model:
+            return _reduce_by_pydantic(value)
+        raise Refusal(
+            f"a {type_name(kind)} cannot be stored; use standard types, or an annotated Struct, dataclass, "
+            "attrs class or pydantic model"
+        )
+
+    def _each(self, into: Any, entries: Iterable[tuple[Any, Any]], step: str, depth: int, in_model: bool) -> Any:
+        as_is = self._as_is
+        for place, value in entries:
+            if type(value) not in as_is:
+                try:
+                    into[place] = self.reduce(value, depth + 1, in_model)
+                except Refusal as refusal:
+                    raise refusal.within(step.format(place)) from None
+        return into
+
+    def _object(self, value: Any, fields: tuple[Field, ...], depth: int, in_model: bool) -> Any:
+        entries = {stored: it for name, stored, _ in fields if (it := getattr(value, name, UNSET)) is not UNSET}
+        unset = []
+        if is_model(type(value)):
+            if value.__pydantic_root_model__:
+                return self.reduce(value.root, depth + 1, True)
+            unset, in_model = sorted(entries.keys() - value.__pydantic_fields_set__), True
+            entries |= value.__pydantic_extra__ or {}
+        elif isinstance(value, msgspec.Struct):
+            config = value.__struct_config__
+            if config.tag_field is not None:
+                entries = {config.tag_field: config.tag} | entries
+            if config.array_like:
+                return self.reduce(tuple(entries.values()), depth, in_model)
+        return Ext(_FIELDS_TAG, _pack([self._each(entries, entries.items(), ".{}", depth, in_model), unset]))
 
 
 def is_native(value: Any) -> bool:
@@ -87,36 +128,6 @@ def is_native(value: Any) -> bool:
     if type(value) is int:
         return -(2**63) <= value < 2**64
     return type(value) is str and (value.isascii() or value.encode(errors="ignore").decode() == value)
-
-
-def _reduce_each(entries: Any, step: str, depth: int, in_model: bool) -> list[Any]:
-    reduced = []
-    for place, value in entries:
-        try:
-            reduced.append(_reduce(value, depth + 1, in_model))
-        except Refusal as refusal:
-            raise refusal.within(step.format(place)) from None
-    return reduced
-
-
-def _reduce_object(value: Any, depth: int, in_model: bool) -> Any:
-    kind = type(value)
-    present = [f for f in fields_of(kind) or () if getattr(value, f.name, msgspec.UNSET) is not msgspec.UNSET]
-    entries = [(f.stored_name, getattr(value, f.name)) for f in present]
-    unset = []
-    if isinstance(value, msgspec.Struct):
-        config = value.__struct_config__
-        if config.tag_field is not None:
-            entries.insert(0, (config.tag_field, config.tag))
-        if config.array_like:
-            return _reduce(tuple(item for _, item in entries), depth, in_model)
-    elif is_model(kind):
-        if kind.__pydantic_root_model__:
-            return _reduce(value.root, depth + 1, True)
-        entries += (value.model_extra or {}).items()
-        unset = [f.name for f in present if f.name not in value.model_fields_set]
-    fields = dict(zip(dict(entries), _reduce_each(entries, ".{}", depth, in_model), strict=True))
-    return Ext(_FIELDS_TAG, _pack([fields, unset]))
 
 
 def _reduce_by_pydantic(value: Any) -> Any:

@@ -1,0 +1,47 @@
+"""A step's own copy of its arguments: data is copied, and anything else, such as a client, is shared.
+
+No constructor runs, since a `__post_init__` that ran twice could change the value.
+"""
+
+import copy
+from collections import deque
+from typing import Any
+
+import msgspec
+
+from .shapes import MODEL_SLOTS, SCALARS, fields_of, is_model
+
+
+def copy_data(value: Any, copies: dict[int, Any]) -> Any:
+    """`copies` maps the id of each thing seen to its copy, which keeps shared parts and cycles as they are."""
+    kind = type(value)
+    if kind in SCALARS:
+        return value
+    if (key := id(value)) in copies:
+        return copies[key]
+    if kind is list or kind is dict:
+        twin = copies[key] = value.copy()
+        for place, item in enumerate(value) if kind is list else value.items():
+            if type(item) not in SCALARS:
+                twin[place] = copy_data(item, copies)
+    elif kind is tuple:
+        twin = copies[key] = tuple([copy_data(item, copies) for item in value])
+    elif (fields := fields_of(kind)) is not None:
+        twin = copies[key] = copy.copy(value)
+        attributes = getattr(twin, "__dict__", {})
+        for name, item in attributes.items():
+            if type(item) not in SCALARS:
+                attributes[name] = copy_data(item, copies)
+        assign = msgspec.structs.force_setattr if isinstance(value, msgspec.Struct) else object.__setattr__
+        for name in MODEL_SLOTS if is_model(kind) else [it.name for it in fields if it.name not in attributes]:
+            if type(item := getattr(value, name, None)) not in SCALARS:
+                assign(twin, name, copy_data(item, copies))
+    elif isinstance(value, set | bytearray):
+        twin = copies[key] = copy.copy(value)
+    elif isinstance(value, list | tuple | deque | dict):
+        # Only the class knows how to make another. It is handed the items ready-made.
+        items = [*value, *value.values()] if isinstance(value, dict) else value
+        twin = copies[key] = copy.deepcopy(value, {id(item): copy_data(item, copies) for item in items})
+    else:
+        return value
+    return twin

@@ -1,0 +1,27 @@
+"""Tracebacks as they are stored: the user's frames only, in one chain across steps and runs."""
+
+import os
+from itertools import dropwhile
+from traceback import StackSummary, TracebackException
+
+_KIT = __file__.removesuffix(os.path.join("_model", "values", "tracebacks.py"))
+_THREAD_POOL = f"{os.sep}anyio{os.sep}"
+
+
+class OriginalTraceback(Exception):
+    """The cause of a rebuilt exception, so that a printed traceback shows where it was first raised."""
+
+    __module__ = "kit"
+
+
+def as_cause(trace: str) -> OriginalTraceback:
+    return OriginalTraceback(f"\n{trace.rstrip()}")
+
+
+def describe(error: BaseException) -> str:
+    chain = [TracebackException.from_exception(error, lookup_lines=False)]
+    for link in chain:
+        chain += filter(None, [link.__cause__, link.__context__, *(link.exceptions or ())])
+        frames = (frame for frame in link.stack if not frame.filename.startswith(_KIT))
+        link.stack = StackSummary.from_list(dropwhile(lambda frame: _THREAD_POOL in frame.filename, frames))
+    return "".join(chain[0].format()).replace("kit.OriginalTraceback: \n", "")
