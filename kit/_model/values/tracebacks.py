@@ -23,5 +23,5 @@ def describe(error: BaseException) -> str:
     for link in chain:
         chain += filter(None, [link.__cause__, link.__context__, *(link.exceptions or ())])
         frames = (frame for frame in link.stack if not frame.filename.startswith(_KIT))
-        link.stack = StackSummary.from_list(dropwhile(lambda frame: _THREAD_POOL in frame.filename, frames))
+        link.stack = StackSummary(dropwhile(lambda frame: _THREAD_POOL in frame.filename, frames))
     return "".join(chain[0].format()).replace("kit.OriginalTraceback: \n", "")
