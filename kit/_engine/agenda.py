@@ -16,14 +16,19 @@ _WAITS_NAMED = 5
 
 
 class Agenda:
-    def __init__(self) -> None:
-        self.mailbox = Mailbox()
+    __slots__ = ("backoffs", "horizon", "mailbox", "outcomes", "suspended")
+
+    def __init__(self, mailbox: Mailbox) -> None:
+        self.mailbox = mailbox
         self.outcomes: deque[Mail] = deque()
         """Of attempts in this process. They are not stored yet, so their seq is 0."""
         self.backoffs: list[tuple[int, str]] = []
         self.horizon = 0
         """When the mailbox was last known to be whole. A later timer might be beaten by an unseen signal."""
         self.suspended = 0
+
+    def has_mail(self, execution: Execution) -> bool:
+        return bool(self.outcomes) or self.mailbox.first(execution.channels) is not None
 
     def take(self, execution: Execution, now: int) -> Mail | None:
         """The next event. None if there is none, or if it is a timer that has to wait for the horizon."""

@@ -23,6 +23,7 @@ from .._replay import hooks
 from .._replay.calls import PendingStep
 from .._store.rows import RunRow
 from .environment import Environment
+from .membership import Membership
 from .telemetry import Telemetry
 
 THREADS = 40
@@ -32,7 +33,10 @@ STOPPED = Ending(Status.CANCELLED)
 class Bench:
     """What all of an engine's attempts share."""
 
-    def __init__(self, environment: Environment, telemetry: Telemetry, resources: tuple[object, ...]) -> None:
+    def __init__(
+        self, environment: Environment, telemetry: Telemetry, resources: tuple[object, ...], lease: Membership
+    ) -> None:
+        self.lease = lease
         self.environment = environment
         self.telemetry = telemetry
         self.resources = resources
@@ -83,7 +87,7 @@ class Attempt:
 
     def stop(self) -> None:
         """Ask it to stop. Its outcome still comes, once it has."""
-        if self._stopping:
+        if self._stopping or self not in self._bench.attempts:
             return
         self._stopping = True
         if self.began is None:
@@ -146,6 +150,7 @@ class Attempt:
             raise
         finally:
             self._exit()
+            del self.task  # Its context holds this attempt, and a cycle would be work for the collector.
 
     async def _attempt(self) -> None:
         step, arguments = self.step, self.pending.arguments
@@ -173,12 +178,14 @@ class Attempt:
     async def _call(self, arguments: dict[str, Any]) -> Any:
         function, is_async = self._bench.environment.implementation(self.step, arguments)
         args, kwargs = self.step.signature.unbind(arguments)
-        if is_async and self.step.timeout is None:
+        if is_async and self.step.timeout is None and not self._bench.lease.lapsed:
             self.began = self.now()
             return await function(*args, **kwargs)
         async with AsyncExitStack() as stack:
             if not is_async:
                 await stack.enter_async_context(self._bench.threads)
+            if self._bench.lease.lapsed:  # If the run has moved meanwhile, renewing cancels this attempt.
+                await self._bench.lease.renew()
             self.began = self.now()
             if self.step.timeout is not None:
                 stack.callback(self._bench.environment.call_later(self.step.timeout, self._time_out).cancel)

@@ -9,6 +9,8 @@ from .._store.rows import Mail
 
 
 class Mailbox:
+    __slots__ = ("_messages", "events", "seen")
+
     def __init__(self) -> None:
         self.seen = 0
         """Every item up to this seq is here or has been consumed."""

@@ -9,15 +9,13 @@ gives it up, and what stays here is a cache that spares the next claim a replay.
 """
 
 import logging
-from collections import deque
 from functools import partial
 from typing import TYPE_CHECKING
 
-from .._model.effects import Invocation, Publish, Reply
-from .._model.errors import PayloadError, RunTimedOut
-from .._model.records import Done, Message, Resumed, Retrying, SetAside, Started, Status, Turn, encode
+from .._model.effects import Reply
+from .._model.errors import PayloadError
+from .._model.records import Done, Resumed, Retrying, SetAside, Started, Turn, encode
 from .._model.values import failures
-from .._replay.calls import PendingStep
 from .._replay.divergence import Blocked
 from .._replay.execution import Execution
 from .._store import reads, turns
@@ -25,11 +23,12 @@ from .._store.engines import SUSPECT_AFTER
 from .._store.rows import Mail, RunRow
 from .._store.seam import Sql
 from .._store.transaction import Changes
-from .._store.turns import Advance, Close, Park, Renew
+from .._store.turns import Advance, Park, Renew
 from .agenda import Agenda, screened
-from .attempts import STOPPED, Attempt
 from .committer import Job
+from .crew import Crew
 from .environment import Alarm
+from .finale import finale
 from .mailbox import Mailbox
 
 if TYPE_CHECKING:
@@ -40,34 +39,61 @@ log = logging.getLogger("kit")
 _CALLBACKS_PER_VISIT = 16
 _REPLAYED_PER_VISIT = 128
 _TURNS_PER_COMMIT = 256
-_STARTS_PER_VISIT = 32
 
 
 class Resident:
     def __init__(self, worker: "Worker", row: RunRow) -> None:
         self.row = row
-        self.owned = self.gone = self.busy = False
-        """`busy` while a commit or a read is in flight."""
-        self.agenda = Agenda()
-        self.attempts: dict[str, Attempt] = {}
+        self.owned = False
         self._worker = worker
         self._epoch = -1
-        self._begin_history(row)
+        self._gone = False
+        self._busy = False
+        """A commit or a read is in flight."""
+        self._begin_history(row, Mailbox())
 
-    def _begin_history(self, row: RunRow) -> None:
+    def _begin_history(self, row: RunRow, mailbox: Mailbox) -> None:
         self.workflow = self._worker.workflows[row.workflow]
-        self.execution = Execution(row.id, self.workflow, partial(self._worker.intruded, self))
+        self.execution = Execution(row.id, self.workflow, partial(self._worker.intruded, row.id, row.seed))
+        self._agenda = Agenda(mailbox)
+        self._crew = Crew(self._worker.bench, row, self.execution, self._agenda, self)
         self._seed = row.seed
         self._needs_journal = True
+        self._catching_up_to: int | None = None
+        """Until it has had what was due by then, no step starts: one of those events may be its outcome."""
+        self._void = False
+        """It has blocked, and its execution is of no more use."""
         self._advance: Advance | None = None
         self._delivering: Mail | None = None
-        self._unreported: set[str] = set()
-        """Steps whose outcomes are on their way to the run."""
-        self._to_commit: list[PendingStep] = []
-        self._to_act_on: deque[PendingStep] = deque()
-        self._published: list[Publish] = []
         self._alarm: Alarm | None = None
-        self._void = self._wants_commit = self._caught_up = False
+        self._wants_commit = self._wants_visit = False
+
+    def wake(self) -> None:
+        self._worker.schedule(self)
+
+    def check(self) -> None:
+        """Commit even with no new turn, which also tells for sure what other engines have done to the run."""
+        self._wants_commit = True
+        self.wake()
+
+    def block(self, reason: str) -> None:
+        self._next_advance().block = reason
+        self._void = True
+        if self._delivering and not self._delivering.seq and isinstance(self._delivering.event, Done | Retrying):
+            self._agenda.outcomes.appendleft(self._delivering)
+        self._delivering = None
+        self.execution.unload()
+        self.wake()
+
+    def drop(self) -> None:
+        """Let go of the run, with no durable effect."""
+        self._gone, self.owned = True, False
+        self._unload()
+
+    def _unload(self) -> None:
+        self._crew.dismiss()
+        self._set_alarm(None)
+        self.execution.unload()
 
     # News from the store
 
@@ -78,122 +104,60 @@ class Resident:
             return False
         if self.owned and not (ours and row.epoch == self._epoch):
             return False
-        if ours and not self.owned:
+        changed = row.version != self.row.version
+        if claimed := ours and not self.owned:
             self._claimed(row, changes)
-        self.row = row
-        self.agenda.mailbox.add_consecutive(changes.mail.get(row.pk, ()))
-        self.agenda.horizon, self.agenda.suspended = changes.now, row.details.suspended
-        if self.owned:
-            self._worker.schedule(self)
+        self.row, agenda = row, self._agenda
+        if row.inbox_seq > agenda.mailbox.seen:
+            agenda.mailbox.add_consecutive(changes.mail.get(row.pk, ()))
+        agenda.horizon, agenda.suspended = changes.now, row.details.suspended
+        if self.owned and (changed or claimed):
+            self.wake()
         return True
 
     def _claimed(self, row: RunRow, changes: Changes) -> None:
-        if row.epoch != self._epoch + 1:  # Another engine has had it meanwhile.
-            self.agenda.mailbox = Mailbox()
-            self._needs_journal = True
-            self._caught_up = False
+        if row.epoch != self._epoch + 1:  # Another engine may have had it meanwhile.
+            self._agenda.mailbox = Mailbox()
+            self._needs_journal, self._catching_up_to = True, changes.now
         if not self.execution.length and (first := changes.first_turns.get(row.seed)):
             self.execution.load([first])
-            self._needs_journal = False
+            self._needs_journal, self._catching_up_to = False, None
         self._epoch, self.owned = row.epoch, True
         self._worker.activated(self)
 
-    def _committed(self, advance: Advance, row: RunRow | None, changes: Changes) -> None:
-        self.busy = False
-        if self.gone:
+    def _committed(self, then: object, row: RunRow | None, changes: Changes) -> None:
+        self._busy = False
+        if self._gone:
             return
-        if row is None or row.closed_at is not None or (self._void and advance.then is not None):
+        if row is None or not self._is_worth_keeping(then, row):
             self._worker.drop(self)
             return
-        if advance.then is not None:
+        if then is not None:
             self.owned = False
             self._worker.parked(self)
-        if isinstance(advance.then, Renew) and not self._renewed(advance.then, row, changes):
-            self._worker.drop(self)
-            return
-        self._to_act_on += self._to_commit
-        self._to_commit = []
+        if type(then) is Renew:
+            # Its unread signals stay, so that a deep inbox is not read again for each continuation.
+            self._unload()
+            self._agenda.mailbox.add_consecutive(changes.mail.get(row.pk, ()))
+            self._agenda.mailbox.events.clear()
+            self._begin_history(row, self._agenda.mailbox)
+        crew = self._crew
+        crew.approve()
         if not self.update(row, changes):
             self._worker.drop(self)
         elif self.owned:
-            self._act()
+            if not row.halted and not self._void:
+                crew.act(may_start=not self._worker.stopping)
+            if self._wants_visit or crew.approved or not crew.attempts:
+                self.wake()
 
-    def _renewed(self, renew: Renew, row: RunRow, changes: Changes) -> bool:
-        """Keep the unread signals for the new history, so that a deep inbox is not read again each time."""
-        if renew.unread or row.workflow not in self._worker.workflows:
+    def _is_worth_keeping(self, then: object, row: RunRow) -> bool:
+        if row.closed_at is not None or (self._void and then is not None):
             return False
-        self.release()
-        mailbox = self.agenda.mailbox
-        mailbox.add_consecutive(changes.mail.get(row.pk, ()))
-        mailbox.events.clear()
-        self.agenda = Agenda()
-        self.agenda.mailbox = mailbox
-        self._begin_history(row)
-        return True
-
-    def check(self) -> None:
-        """Another engine may have changed the run. An empty commit tells for sure."""
-        self._wants_commit = True
-        self._worker.schedule(self)
-
-    def release(self) -> None:
-        """Let go of the code and the steps, with no durable effect."""
-        for attempt in list(self.attempts.values()):
-            attempt.abandon()
-        self.attempts.clear()
-        self._set_alarm(None)
-        self.execution.unload()
-
-    # News from attempts
-
-    def attempt_ended(self, outcome: Done | Retrying) -> None:
-        self._unreported.add(outcome.call)
-        self.agenda.outcomes.append(Mail(0, self._worker.environment.now(), outcome))
-        self._worker.schedule(self)
-
-    def attempt_exited(self, attempt: Attempt) -> None:
-        id = attempt.pending.issued.id
-        if self.attempts.get(id) is attempt:
-            del self.attempts[id]
-            if id not in self._unreported and id in self.execution.pending:
-                self.execution.changed_steps[id] = attempt.pending  # Its retry waited for its thread.
-            self._worker.schedule(self)
-
-    def publish(self, feed: str, value: bytes, attempt: int) -> None:
-        if not self._published:
-            self._worker.environment.call_unhurriedly(self.check)
-        self._published.append(Publish(feed, value, self.execution.length, attempt))
-
-    # Work
-
-    def visit(self) -> None:
-        """Do a small piece of work. The worker calls again if this schedules itself."""
-        if self.busy or not self.owned or self.gone:
-            return
-        if not self._void and (self._needs_journal or self.agenda.mailbox.seen < self.row.inbox_seq):
-            self.busy = True
-            self._worker.spawn(self._load)
-            return
-        try:
-            finished = self._void or self._take_turns()
-        except Blocked as reason:
-            self.block(str(reason))
-            finished = True
-        if finished:
-            self._commit()
-        else:
-            self._worker.schedule(self)
-
-    def block(self, reason: str) -> None:
-        self._next_advance().block = reason
-        self._void = True
-        if self._delivering and not self._delivering.seq and isinstance(self._delivering.event, Done | Retrying):
-            self.agenda.outcomes.appendleft(self._delivering)
-        self.execution.unload()
-        self._worker.schedule(self)
+        return type(then) is not Renew or (not then.unread and row.workflow in self._worker.workflows)
 
     async def _load(self) -> None:
-        row, mailbox, execution = self.row, self.agenda.mailbox, self.execution
+        row, mailbox, execution = self.row, self._agenda.mailbox, self.execution
 
         async def read(sql: Sql) -> tuple[list[Turn], list[Mail]]:
             journal = await reads.turns(sql, row.pk, execution.length) if self._needs_journal else []
@@ -205,53 +169,75 @@ class Resident:
         except reads.Damaged as damage:
             self.block(str(damage))
         else:
-            if execution.length and any(type(turn.event) is Resumed for turn in journal):
-                self.release()  # Turns that this copy has taken may no longer count.
-                self._begin_history(row)
+            if execution.length and not self._gone and any(type(turn.event) is Resumed for turn in journal):
+                self._unload()  # Turns that this copy has taken may no longer count.
+                self._begin_history(row, Mailbox())
+                self._catching_up_to = self._worker.environment.now()
             else:
                 execution.load(journal)
                 mailbox.add(mail, row.inbox_seq)
                 self._needs_journal = False
-        self.busy = False
-        self._worker.schedule(self)
+        self._busy = False
+        self.wake()
 
-    def _take_turns(self) -> bool:
+    # Taking turns
+
+    def visit(self) -> None:
+        """Do a small piece of work, and wake again if there is more."""
+        self._wants_visit = self._busy
+        if self._busy or not self.owned:
+            return
+        if not self._void and (self._needs_journal or self._agenda.mailbox.seen < self.row.inbox_seq):
+            self._busy = True
+            self._worker.spawn(self._load)
+            return
+        now = self._worker.environment.now()
+        try:
+            time_to_commit = self._void or self._take_turn(now)
+        except Blocked as reason:
+            self.block(str(reason))
+            return
+        if time_to_commit:
+            self._commit(now)
+        else:
+            self.wake()
+
+    def _take_turn(self, now: int) -> bool:
         """Returns whether it is time to commit."""
-        execution, worker = self.execution, self._worker
-        if self.row.details.crashes >= SUSPECT_AFTER and not self.row.details.on_trial:
+        execution, worker, details = self.execution, self._worker, self.row.details
+        if details.crashes >= SUSPECT_AFTER and not details.on_trial:
             self._next_advance().on_trial = worker.quarantine.admits(self)
             return True
         if execution.behind and not execution.replay(_REPLAYED_PER_VISIT):
             return False
-        if execution.in_turn:
+        if self._delivering is not None:
             return self._keep(execution.proceed(_CALLBACKS_PER_VISIT))
         if self.row.halted or execution.ending is not None:
             return True
-        if self._to_act_on and not self._advance:
-            self._act()
-            if self._to_act_on and not worker.stopping:
+        if self._crew.approved and self._advance is None:
+            self._crew.act(may_start=not worker.stopping)
+            if self._crew.approved and not worker.stopping:
                 return False
-        now = worker.environment.now()
         if execution.started_at is None:
-            mail: Mail | None = Mail(0, now, Started(self.row.details.timeout or self.workflow.timeout))
+            mail = Mail(0, now, Started(details.timeout or self.workflow.timeout))
+        elif (next_mail := self._agenda.take(execution, now)) is not None:
+            mail = next_mail
         else:
-            mail = self.agenda.take(execution, now)
-        if mail is None:
-            self._caught_up = self._caught_up or self.agenda.next_timer(execution)[0] > now
+            if self._catching_up_to is not None and self._agenda.next_timer(execution)[0] > self._catching_up_to:
+                self._catching_up_to = None
             return True
-        self._check_history_length(mail)
         self._delivering = mail
-        event = screened(mail.event, execution)
-        if event is None:
+        if execution.length >= worker.history_limit // 10:
+            self._check_history_length()
+        if (event := screened(mail.event, execution)) is None:
             self._consume(mail)
             return False
         return self._keep(execution.deliver(event, now, _CALLBACKS_PER_VISIT))
 
-    def _check_history_length(self, mail: Mail) -> None:
+    def _check_history_length(self) -> None:
         length, limit = self.execution.length, self._worker.history_limit
         advice = "make a long loop call kit.continue_as_new()"
         if length >= limit:
-            self._delivering = mail
             raise Blocked(f"its history has reached {limit:,} checkpoints. Raise Engine(history_limit=), and {advice}.")
         if length == limit // 10:
             message = "run %r has %d checkpoints and will block at %d; %s"
@@ -259,140 +245,85 @@ class Resident:
 
     def _keep(self, turn: Turn | None) -> bool:
         """Add the turn, if it is over, to the next commit. Returns whether it is time for that."""
-        if turn is None:
+        if turn is None or self._delivering is None:
             return False
-        execution, advance, agenda = self.execution, self._next_advance(), self.agenda
+        execution, advance, agenda = self.execution, self._next_advance(), self._agenda
         if not advance.turns:
             advance.first_seq = execution.seq
         turn.seen = agenda.mailbox.seen
         advance.turns.append(encode(turn))
-        assert self._delivering is not None
         self._consume(self._delivering)
-        if self._published:
-            advance.effects += self._published
-            self._published = []
-        if execution.effects:
-            advance.effects += execution.effects
-            execution.effects = []
+        if self._crew.published or execution.effects:
+            advance.effects = [*advance.effects, *self._crew.take_published(), *execution.effects]
+            execution.effects.clear()
         if type(turn.event) is SetAside:
-            self._report_set_aside(turn.event.message, turn.event.reason)
+            self._report(turn.event, advance)
         if turn.ended or len(advance.turns) >= _TURNS_PER_COMMIT:
+            self._wants_visit = True
             return True
-        return self._caught_up and not agenda.outcomes and agenda.mailbox.first(execution.channels) is None
+        return self._catching_up_to is None and not agenda.has_mail(execution)
 
     def _consume(self, mail: Mail) -> None:
         self._delivering = None
         if mail.seq:
-            self._next_advance().consumed.append(mail)
+            advance = self._next_advance()
+            advance.consumed = [*advance.consumed, mail]
         if type(mail.event) is Done or type(mail.event) is Retrying:
-            self._unreported.discard(mail.event.call)
+            self._crew.reported(mail.event.call)
 
-    def _report_set_aside(self, message: Message, reason: str) -> None:
-        log.warning("run %r set a message aside: %s", self.row.id, reason, extra={"run_id": self.row.id})
-        if message.reply_key is not None:
-            reply = Reply(message.name, message.reply_key, failures.failed(PayloadError(reason)))
-            self._next_advance().effects.append(reply)
+    def _report(self, aside: SetAside, advance: Advance) -> None:
+        log.warning("run %r set a message aside: %s", self.row.id, aside.reason, extra={"run_id": self.row.id})
+        if (key := aside.message.reply_key) is not None:
+            rejection = Reply(aside.message.name, key, failures.failed(PayloadError(aside.reason)))
+            advance.effects = [*advance.effects, rejection]
+
+    # Committing
 
     def _next_advance(self) -> Advance:
         if self._advance is None:
             self._advance = Advance(self.row.id, self._seed, self._epoch)
         return self._advance
 
-    def _commit(self) -> None:
-        advance = self._next_advance()
+    def _commit(self, now: int) -> None:
+        advance, crew, worker = self._advance or self._next_advance(), self._crew, self._worker
         self._advance = None
-        if self._published and (self._wants_commit or not self.attempts):
-            advance.effects += self._published
-            self._published = []
-        if self._void or (self.row.halted and self.execution.ending is None):
-            self._wind_down(advance)
-        elif self.execution.ending is not None:
-            advance.then = self._finale()
-        elif advance.on_trial or not self._worker.quarantine.holds(self):
-            self._plan(advance)
-        if self._wants_commit or not advance.is_empty:
-            self._wants_commit, self.busy = False, True
-            work = partial(turns.advance, change=advance, served=self._worker.workflows)
-            self._worker.committer.submit(Job(work, advance.touches(), partial(self._committed, advance)))
-        elif self._to_commit or self.agenda.outcomes:
-            self._to_act_on += self._to_commit
-            self._to_commit = []
-            self._worker.schedule(self)
+        if crew.published and (self._wants_commit or not crew.attempts):
+            advance.effects = [*advance.effects, *crew.take_published()]
+        if self.execution.ending is not None and not self._void:
+            advance.then = finale(self.execution, self.workflow, self.row, now)
+        elif self._void or self.row.halted:
+            # It starts nothing, but its steps under way finish and are not lost.
+            advance.stash = [mail.event for mail in self._agenda.outcomes]
+            self._agenda.outcomes.clear()
+            advance.then = None if crew.attempts else Park(now, None, self._agenda.mailbox.seen)
+        elif self.row.details.crashes < SUSPECT_AFTER or self.row.details.on_trial:
+            advance.then = self._plan(now)
+        if advance.turns or self._wants_commit or not advance.is_empty:
+            self._wants_commit, self._busy = False, True
+            work = partial(turns.advance, advance, worker.workflows)
+            worker.committer.submit(Job(work, advance.touches(), partial(self._committed, advance.then)))
+        elif crew.held:
+            crew.approve()
+            self.wake()
 
-    def _wind_down(self, advance: Advance) -> None:
-        """A paused or blocked run starts nothing, but its steps under way finish and are not lost."""
-        advance.stash = [mail.event for mail in self.agenda.outcomes]
-        self.agenda.outcomes.clear()
-        if not self.attempts:
-            advance.then = Park(self._worker.environment.now(), None, self.agenda.mailbox.seen)
-
-    def _plan(self, advance: Advance) -> None:
+    def _plan(self, now: int) -> Park | None:
         """Sort out the steps that changed, then either park the run or set its alarm."""
-        execution, agenda, now = self.execution, self.agenda, self._worker.environment.now()
+        execution, agenda, crew = self.execution, self._agenda, self._crew
         if agenda.backoffs:
             agenda.recall_due_retries(execution, now)
-        if execution.changed_steps and self._caught_up:
-            for step in execution.changed_steps.values():
-                if step.retry_at > now and not step.stopping:
-                    agenda.put_off(step)
-                else:
-                    self._to_commit.append(step)
-            execution.changed_steps = {}
+        if self._catching_up_to is None:
+            crew.hold_changed_steps(now)
         wake_at = agenda.wake_at(execution)
-        has_mail = agenda.outcomes or agenda.mailbox.first(execution.channels)
-        if not (self.attempts or self._to_commit or self._to_act_on or execution.changed_steps or has_mail):
-            advance.then = Park(wake_at, agenda.waiting_on(execution), agenda.mailbox.seen)
+        if not (crew.held or crew.attempts or crew.approved or execution.changed_steps or agenda.has_mail(execution)):
             self._set_alarm(None)
-        elif wake_at is not None and wake_at <= now:
-            self._wants_commit = True  # Moves the horizon.
+            return Park(wake_at, agenda.waiting_on(execution), agenda.mailbox.seen)
+        if (wake_at is not None and wake_at <= now) or self._catching_up_to is not None:
+            self._wants_commit = self._wants_visit = True  # A commit moves the horizon.
         elif wake_at is not None or self._alarm is not None:
             self._set_alarm(wake_at)
-
-    def _finale(self) -> Close | Renew:
-        execution, details = self.execution, self.row.details
-        ending, created = execution.ending, execution.created
-        assert ending is not None and created is not None
-        unread = [entry[0] for channel in execution.channels.values() for entry in channel.buffer]
-        if execution.successor is not None:
-            return Renew(execution.successor, unread)
-        error = RunTimedOut(f"run {self.row.id!r} timed out") if ending.status is Status.TIMED_OUT else execution.error
-        if error is not None and self.workflow.retry is not None and not details.cancelling:
-            now = self._worker.environment.now()
-            first = details.first_attempt_at or details.started_at or now
-            try:
-                retry_at = self.workflow.retry.next_attempt_at(error, details.attempt, first, now)
-            except Exception as broken_policy:
-                return Close(failures.failed(broken_policy), execution.failed_at)
-            if retry_at is not None:
-                return Renew(Invocation(created.workflow, created.arguments, b""), unread, retry_at)
-        return Close(ending, execution.failed_at)
-
-    def _act(self) -> None:
-        """Start or stop some of the steps that committed turns asked for."""
-        if self.row.halted or self._void:
-            return
-        for _ in range(min(len(self._to_act_on), _STARTS_PER_VISIT)):
-            step = self._to_act_on.popleft()
-            id = step.issued.id
-            attempt = self.attempts.get(id)
-            if id in self._unreported or id not in self.execution.pending:
-                continue
-            if step.stopping and attempt is not None and not attempt.ended:
-                attempt.stop()
-            elif step.stopping and attempt is None:
-                self.attempt_ended(Done(id, STOPPED, step.attempts))
-            elif attempt is None and self._worker.stopping:
-                self._to_act_on.append(step)
-            elif attempt is None and step.retry_at > self._worker.environment.now():
-                self.agenda.put_off(step)
-            elif attempt is None:
-                self.attempts[id] = Attempt(self._worker.bench, self, step)
+        return None
 
     def _set_alarm(self, when: int | None) -> None:
         if self._alarm is not None:
             self._alarm.cancel()
-        self._alarm = None if when is None else self._worker.environment.call_at(when, self._rung)
-
-    def _rung(self) -> None:
-        self._alarm = None
-        self._worker.schedule(self)
+        self._alarm = None if when is None else self._worker.environment.call_at(when, self.wake)

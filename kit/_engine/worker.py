@@ -49,12 +49,12 @@ class Worker:
         self.committer = committer
         self.environment = environment
         self.stopping = self.joined = False
-        self.bench = Bench(environment, telemetry, settings.resources)
         self.quarantine: Quarantine[Resident] = Quarantine(environment, self.schedule)
         self._membership = Membership(
             committer, engines.Serves(list(self.workflows), list(self.queues)), settings.lease
         )
         self.id = self._membership.id
+        self.bench = Bench(environment, telemetry, settings.resources, self._membership)
         self._dispatcher = Dispatcher(self)
         self._loop = asyncio.get_running_loop()
         self._context = contextvars.Context()
@@ -79,7 +79,7 @@ class Worker:
                 self.environment.stir()
                 task_status.started()
                 self._tasks.start_soon(self._membership.renew_for_ever)
-                self._tasks.start_soon(self._membership.watch_peers, self._peers_changed, self.notice_foreign_change)
+                self._tasks.start_soon(self._membership.watch_peers, self._peers_changed, self._rejoined)
                 self._tasks.start_soon(self._follow_foreign_changes)
 
     @property
@@ -123,7 +123,7 @@ class Worker:
             resident = self._residents.get(row.id)
             if resident is not None:
                 if resident.row is row or resident.update(row, changes):
-                    if not row.details.on_trial and not row.details.crashes:
+                    if not row.details.crashes:
                         self.quarantine.discharge(resident)
                     continue
                 self.drop(resident)
@@ -135,6 +135,12 @@ class Worker:
     def notice_foreign_change(self) -> None:
         self._foreign_change.set()
         self._peers_changed.set()
+
+    def _rejoined(self) -> None:
+        """The engine was given up for dead, so every run that it owned has moved."""
+        for resident in [it for it in self._residents.values() if it.owned]:
+            self.drop(resident)
+        self.notice_foreign_change()
 
     async def _follow_foreign_changes(self) -> None:
         while True:
@@ -148,10 +154,12 @@ class Worker:
                         resident.check()
             await asyncio.sleep(0.002 + len(owned) / 50_000)
 
-    def intruded(self, resident: Resident) -> None:
+    def intruded(self, run_id: str, seed: str) -> None:
         """Something outside the run tried to wake it. May be called from any thread."""
+        if (resident := self._residents.get(run_id)) is None:
+            return
         ending = failures.failed(resident.execution.outside_wait())
-        work = partial(lifecycle.fail, run_id=resident.row.id, seed=resident.row.seed, ending=ending)
+        work = partial(lifecycle.fail, run_id=run_id, seed=seed, ending=ending)
         self._loop.call_soon_threadsafe(self.committer.submit, Job(work, done=lambda *_: None))
 
     # For residents and the dispatcher
@@ -194,11 +202,10 @@ class Worker:
             self._evict_in(0 if len(self._parked) > MOST_PARKED else PARK_SECONDS / 2)
 
     def drop(self, resident: Resident) -> None:
-        resident.gone, resident.owned = True, False
         del self._residents[resident.row.id]
         self._parked.pop(resident, None)
         self.quarantine.discharge(resident)
-        resident.release()
+        resident.drop()
 
     def _run_slice(self) -> None:
         """Visit ready runs in turn for a moment, then give the host its loop back."""
@@ -243,7 +250,7 @@ class Worker:
                 self._evict_in(PARK_SECONDS / 2)
                 return
             if resident.execution.waits_for_thread():
-                self.intruded(resident)
+                self.intruded(resident.row.id, resident.row.seed)
             self.drop(resident)
         if self._parked:
             self._evict_in(0)

@@ -5,9 +5,10 @@ A function that raises a `kit.Error` does so before it changes anything.
 
 from .._model import limits
 from .._model.effects import DEFAULT_QUEUE, Invocation, Letter, StartOptions
-from .._model.errors import InboxFull, RunClosed, RunExists, RunNotFound
+from .._model.errors import InboxFull, RunClosed, RunExists
 from .._model.records import Cancelled, Created, Done, Ending, Status, Turn, encode
 from .._model.times import NEVER
+from . import reads
 from .rows import Details, Gate, RunRow
 from .schema import ENDINGS, KEYS, PARTS_OF_A_RUN, RUNS
 from .transaction import APPEND_TURN, Transaction
@@ -54,7 +55,7 @@ async def start(
 
 
 def _adopt(tx: Transaction, parent: RunRow, child: RunRow) -> None:
-    held = [(parent.queue, parent.queue_key)] if parent.gate == Gate.SLOT and parent.queue_key else []
+    held = ((parent.queue, parent.queue_key),) if parent.gate == Gate.SLOT and parent.queue_key else ()
     child.details.slots = parent.details.slots + held
     child.details.parent_pk = parent.pk
     child.details.trace = parent.details.trace
@@ -144,8 +145,10 @@ async def close(tx: Transaction, row: RunRow, ending: Ending) -> None:
     closing = [(row, ending)]
     for row, ending in closing:  # It grows, since a family can be deeper than the stack.
         _mark_closed(tx, row, ending)
-        await _tell_family(tx, row, ending)
-        closing += await apply_close_policies(tx, row)
+        if row.parent or row.details.watchers or row.details.schedule:
+            await _tell_family(tx, row, ending)
+        if row.details.open_children:
+            closing += await apply_close_policies(tx, row)
 
 
 def _mark_closed(tx: Transaction, row: RunRow, ending: Ending) -> None:
@@ -161,7 +164,7 @@ def _mark_closed(tx: Transaction, row: RunRow, ending: Ending) -> None:
 
 async def _tell_family(tx: Transaction, row: RunRow, ending: Ending) -> None:
     await count_child(tx, row, -1)
-    await tx.prefetch(watcher.run_id for watcher in row.details.watchers)
+    await tx.prefetch([watcher.run_id for watcher in row.details.watchers])
     unheard = []
     for watcher in row.details.watchers:
         waiting = await tx.find(watcher.run_id)
@@ -171,7 +174,7 @@ async def _tell_family(tx: Transaction, row: RunRow, ending: Ending) -> None:
             row.details.sealed_by = f"run {waiting.id!r} has been told of it"
         else:
             unheard.append(watcher)
-    row.details.watchers = unheard
+    row.details.watchers = tuple(unheard)
     tx.save(row)
     if row.details.schedule is not None:
         query = "UPDATE kit_schedules SET wake_at = ? WHERE name = ? AND wake_at IS NULL"
@@ -188,8 +191,6 @@ async def count_child(tx: Transaction, child: RunRow, change: int) -> None:
 
 async def apply_close_policies(tx: Transaction, parent: RunRow) -> list[tuple[RunRow, Ending]]:
     """Returns the children that have to close at once."""
-    if not parent.details.open_children:
-        return []
     closing = []
     for child in await tx.select("parent = ? AND closed_at IS NULL ORDER BY pk FOR UPDATE", parent.id):
         details = child.details
@@ -223,8 +224,8 @@ async def erase(tx: Transaction, rows: list[RunRow]) -> None:
     tx.sql.announce()
 
 
-async def ending_of(tx: Transaction, row: RunRow) -> bytes:
-    found = await tx.fetch("SELECT ending FROM kit_endings WHERE run = ?", row.pk)
-    if not found:
-        raise RunNotFound(f"the result of run {row.id!r} is missing from kit_endings")
-    return found[0][0]  # type: ignore[no-any-return]
+async def ending_of(tx: Transaction, closed: RunRow) -> Ending:
+    await tx.flush()
+    _, ending = await reads.run_and_ending(tx.sql, closed.id)
+    assert ending is not None
+    return ending

@@ -39,15 +39,21 @@ def _noting(damaged: list[str] | None) -> Iterator[None]:
 
 
 async def run(sql: Sql, run_id: str) -> RunRow:
-    return (await run_and_ending(sql, run_id, with_ending=False))[0]
+    return from_columns(await _columns(sql, run_id, COLUMNS))
 
 
-async def run_and_ending(sql: Sql, run_id: str, with_ending: bool = True) -> tuple[RunRow, Ending | None]:
-    ending = "(SELECT ending FROM kit_endings WHERE run = pk)" if with_ending else "NULL"
-    for *columns, body in await sql.fetch(f"SELECT {COLUMNS}, {ending} FROM kit_runs WHERE id = ?", run_id):
-        row = from_columns(columns)
-        closed = with_ending and row.closed_at is not None
-        return row, _decoded(decode_ending, body, f"the result of run {run_id!r}") if closed else None
+async def run_and_ending(sql: Sql, run_id: str, damaged: list[str] | None = None) -> tuple[RunRow, Ending | None]:
+    *columns, body = await _columns(sql, run_id, f"{COLUMNS}, (SELECT ending FROM kit_endings WHERE run = pk)")
+    row, ending = from_columns(columns), None
+    if row.closed_at is not None:
+        with _noting(damaged):
+            ending = _decoded(decode_ending, body, f"the result of run {run_id!r}")
+    return row, ending
+
+
+async def _columns(sql: Sql, run_id: str, columns: str) -> Sequence[Any]:
+    for found in await sql.fetch(f"SELECT {columns} FROM kit_runs WHERE id = ?", run_id):
+        return found
     raise RunNotFound(f"there is no run {run_id!r}")
 
 

@@ -12,7 +12,6 @@ from .._model.records import (
     SetAside,
     Status,
     Turn,
-    decode_ending,
     encode,
     standing_turns,
 )
@@ -38,6 +37,8 @@ async def pause(tx: Transaction, run_id: str) -> None:
 
 async def resume(tx: Transaction, run_id: str) -> None:
     row = await tx.get(run_id)
+    if row.damaged:
+        raise UsageError(f"run {run_id!r} cannot be resumed, because its row is damaged; fork or terminate it")
     if row.status is Status.FAILED:
         await _reopen(tx, row)
     elif row.closed_at is not None:
@@ -70,7 +71,7 @@ async def _reopen(tx: Transaction, row: RunRow) -> None:
             f"run {row.id!r} cannot be resumed, because its failure has had effects: {effect}. "
             f"Use fork(at={since}) or an earlier checkpoint to go on in a new run."
         )
-    failure = decode_ending(await lifecycle.ending_of(tx, row)).failure
+    failure = (await lifecycle.ending_of(tx, row)).failure
     await tx.fetch("DELETE FROM kit_endings WHERE run = ?", row.pk)
     tx.write(APPEND_TURN, row.pk, len(turns), encode(Turn(max(tx.now, turns[-1].at), Resumed(since, failure))))
     _deliver_again(tx, row, turns, [turn for _, turn in superseded])

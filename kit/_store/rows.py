@@ -9,6 +9,7 @@ from .._model.records import ClosePolicy, Event, Record, Status, encode
 from .schema import RUNS
 
 COLUMNS = ", ".join(RUNS.columns)
+_HALTED = (Status.PAUSED, Status.BLOCKED)
 
 
 class Gate:
@@ -30,6 +31,8 @@ class Watcher(Record):
 
 
 class Details(Record):
+    """Copies are shallow, so replace a dict here instead of changing it."""
+
     fingerprint: bytes = b""
     original_workflow: str = ""
     admitted: bool = False
@@ -40,7 +43,7 @@ class Details(Record):
     waiting_on: str | None = None
     error: str | None = None
     unread: int = 0
-    watchers: list[Watcher] = []
+    watchers: tuple[Watcher, ...] = ()
     parent_pk: int | None = None
     policy: ClosePolicy = "terminate"
     open_children: int = 0
@@ -50,7 +53,7 @@ class Details(Record):
     feeds: dict[str, int] = {}
     """The last seq of each feed."""
     trace: dict[str, str] = {}
-    slots: list[tuple[str, str]] = []
+    slots: tuple[tuple[str, str], ...] = ()
     """The queues and keys whose slots its ancestors hold."""
     earlier_turns: int = 0
     """The number of turns in its earlier histories."""
@@ -96,7 +99,16 @@ class RunRow(msgspec.Struct, gc=False):
 
     @property
     def halted(self) -> bool:
-        return self.status is Status.PAUSED or self.status is Status.BLOCKED
+        return self.status in _HALTED
+
+    @property
+    def damaged(self) -> bool:
+        return not self.details.original_workflow
+
+    def copy(self) -> "RunRow":
+        row = self.__copy__()  # type: ignore[attr-defined]
+        row.details = self.details.__copy__()  # type: ignore[attr-defined]
+        return row  # type: ignore[no-any-return]
 
 
 class Mail(Record):
@@ -124,5 +136,5 @@ def from_columns(columns: Sequence[Any]) -> RunRow:
 
 def to_columns(row: RunRow) -> list[Any]:
     columns = list(msgspec.structs.astuple(row))
-    columns[8], columns[-1] = row.status.value, encode(row.details)
+    columns[8], columns[-1] = str(row.status), encode(row.details)
     return columns

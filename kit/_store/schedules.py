@@ -1,5 +1,7 @@
 """Schedules. A tick starts its run and moves the schedule on in one transaction, so it happens once."""
 
+import logging
+from collections.abc import Iterator
 from typing import Literal, TypeAlias
 
 import msgspec
@@ -10,9 +12,10 @@ from .._model.records import Record, derive, encode
 from .._model.times import SECOND, to_datetime
 from . import lifecycle
 from .schema import SCHEDULES
-from .seam import Sql
+from .seam import Rows, Sql
 from .transaction import Transaction
 
+log = logging.getLogger("kit")
 Overlap: TypeAlias = Literal["skip", "buffer", "cancel", "allow"]
 _MISSED_AFTER = 60 * SECOND
 _SAVE = SCHEDULES.upsert()
@@ -33,11 +36,17 @@ class Schedule(Record):
     """Set while missed ticks take turns, because their runs must not overlap."""
 
 
-_decode = msgspec.msgpack.Decoder(Schedule).decode
+def _readable(found: Rows) -> Iterator[Schedule]:
+    """A damaged schedule is left out, so that the others go on and declaring it again repairs it."""
+    for name, body in found:
+        try:
+            yield msgspec.msgpack.decode(body, type=Schedule)
+        except (msgspec.DecodeError, TypeError):
+            log.error("schedule %r is damaged and will not tick; declare it again with engine.schedule()", name)
 
 
 async def listed(sql: Sql) -> list[Schedule]:
-    return [_decode(body) for (body,) in await sql.fetch("SELECT schedule FROM kit_schedules ORDER BY name")]
+    return list(_readable(await sql.fetch("SELECT name, schedule FROM kit_schedules ORDER BY name")))
 
 
 async def next_due(sql: Sql, workflows: list[str]) -> int | None:
@@ -49,8 +58,8 @@ async def put(tx: Transaction, given: Schedule) -> None:
     """Create or update it. Declaring it again at each start-up must not lose the ticks that were missed."""
     await tx.sql.lock(f"schedule {given.name}")
     schedule = msgspec.structs.replace(given, next_tick=given.calendar.after(tx.now))
-    for (body,) in await tx.fetch("SELECT schedule FROM kit_schedules WHERE name = ? FOR UPDATE", given.name):
-        old = _decode(body)
+    query = "SELECT name, schedule FROM kit_schedules WHERE name = ? FOR UPDATE"
+    for old in _readable(await tx.fetch(query, given.name)):
         schedule.last_run = old.last_run
         if old.calendar == schedule.calendar:
             schedule.next_tick, schedule.catching_up_to = old.next_tick, old.catching_up_to
@@ -64,10 +73,11 @@ async def remove(tx: Transaction, name: str) -> bool:
 
 async def tick(tx: Transaction, workflows: list[str]) -> int | None:
     """Start the runs that are due. Returns when to look again."""
-    query = """SELECT schedule FROM kit_schedules WHERE wake_at <= ? AND workflow = ANY(?)
-        ORDER BY wake_at LIMIT 100 FOR UPDATE"""
-    for (body,) in await tx.fetch(query, tx.now, workflows):
-        await _tick(tx, _decode(body))
+    query = """UPDATE kit_schedules SET wake_at = NULL WHERE name IN (
+        SELECT name FROM kit_schedules WHERE wake_at <= ? AND workflow = ANY(?) ORDER BY wake_at LIMIT 100 FOR UPDATE
+    ) RETURNING name, schedule"""
+    for schedule in sorted(_readable(await tx.fetch(query, tx.now, workflows)), key=lambda it: it.name):
+        await _tick(tx, schedule)
     await tx.flush()
     return await next_due(tx.sql, workflows)
 

@@ -50,6 +50,9 @@ class Sql(Protocol):
     async def steady_time(self) -> int:
         """The time for leases, on a clock that all engines share."""
 
+    def memo(self) -> dict[str, Any]:
+        """A dict for the transaction's use, kept for as long as nothing but this connection's commits happen."""
+
     def announce(self) -> None:
         """Make other engines look for work once this transaction commits."""
 

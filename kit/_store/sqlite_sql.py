@@ -36,6 +36,11 @@ class Job:
 class Connection(sqlite3.Connection):
     dialect: Literal["sqlite", "postgres"] = "sqlite"
 
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._memo: dict[str, Any] = {}
+        self._memo_version: Rows = ()
+
     def execute(self, sql: str, parameters: Any = (), /) -> Any:
         if type(parameters) is Job:
             parameters.connection = self
@@ -44,7 +49,7 @@ class Connection(sqlite3.Connection):
 
     def run(self, work: Work[T], begin: str | None) -> T:
         """Run `work`, inside a transaction if there is a statement to `begin` one."""
-        coroutine = work(self)
+        coroutine, committed = work(self), False
         try:
             if begin is not None:
                 _execute(self, begin)
@@ -52,9 +57,12 @@ class Connection(sqlite3.Connection):
         except StopIteration as finished:
             if begin is not None:
                 _execute(self, "COMMIT")
+            committed = True
             return finished.value  # type: ignore[no-any-return]
         finally:
             coroutine.close()
+            if not committed:
+                self._memo.clear()
             if self.in_transaction:
                 _execute(self, "ROLLBACK")
         raise AssertionError("store work may await nothing but its Sql")
@@ -84,6 +92,11 @@ class Connection(sqlite3.Connection):
     async def steady_time(self) -> int:
         # The same in every process of a host, and unmoved by clock changes and by sleep.
         return time.monotonic_ns() // 1000
+
+    def memo(self) -> dict[str, Any]:
+        if (version := _execute(self, "PRAGMA data_version").fetchall()) != self._memo_version:
+            self._memo, self._memo_version = {}, version
+        return self._memo
 
     def announce(self) -> None:
         """Other connections see every commit in `PRAGMA data_version`."""

@@ -14,6 +14,7 @@ from .schema import INBOX, JOURNAL, RUNS
 from .seam import Bulk, Rows, Sql
 
 _SAVE_RUN = RUNS.upsert("workflow", *list(RUNS.columns)[list(RUNS.columns).index("status") :])
+_MOST_REMEMBERED = 8192
 _ADD_MAIL = INBOX.upsert()
 APPEND_TURN = JOURNAL.insert()
 
@@ -56,17 +57,27 @@ class Transaction:
         self.moved_lines: dict[tuple[str, str], None] = {}
         """The queues and keys whose next run may now be ready."""
         self._known: dict[str, RunRow | None] = {}
+        self._remembered: dict[str, RunRow] = sql.memo()
+        """Rows as earlier transactions left them, which spares a busy run a query for each step."""
+        if len(self._remembered) > _MOST_REMEMBERED:
+            self._remembered.clear()
         self._unsaved: dict[int, RunRow] = {}
         self._writes: dict[Bulk, list[Sequence[Any]]] = defaultdict(list)
         self._pks: Iterator[int] = iter(())
 
     async def prefetch(self, ids: Iterable[str]) -> None:
         """Lock these runs in one query, and in one order so that engines seldom deadlock."""
-        if wanted := [id for id in ids if id not in self._known]:
+        known, wanted = self._known, []
+        for id in ids:
+            if id not in known:
+                remembered = self._remembered.get(id)
+                known[id] = None if remembered is None else remembered.copy()
+                if remembered is None:
+                    wanted.append(id)
+        if wanted:
             query = f"SELECT {COLUMNS} FROM kit_runs WHERE id = ANY(?) ORDER BY id FOR UPDATE"
-            self._known |= dict.fromkeys(wanted)
             for columns in await self.sql.fetch(query, wanted):
-                self._known[columns[1]] = from_columns(columns)
+                known[columns[1]] = self._remembered[columns[1]] = from_columns(columns)
 
     async def find(self, id: str) -> RunRow | None:
         if id not in self._known:
@@ -103,6 +114,7 @@ class Transaction:
 
     def forget(self, row: RunRow) -> None:
         self._known[row.id] = None
+        self._remembered.pop(row.id, None)
         self.changes.rows.pop(row.id, None)
         self.changes.endings.pop(row.id, None)
         self.changes.mail.pop(row.pk, None)
@@ -135,6 +147,11 @@ class Transaction:
     async def flush(self) -> None:
         if self._unsaved:
             self._writes[_SAVE_RUN] = [to_columns(row) for row in self._unsaved.values()]
+            for row in self._unsaved.values():
+                if row.closed_at is None:
+                    self._remembered[row.id] = row
+                else:
+                    self._remembered.pop(row.id, None)
             self._unsaved.clear()
             self.sql.announce()
         if self._writes:

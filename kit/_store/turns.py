@@ -1,13 +1,13 @@
 """Committing what an owner did with its run: new turns, their effects and the run's next state."""
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from contextlib import suppress
 
 import msgspec
 
 from .._model.effects import Abandon, CancelRun, Effect, Invocation, Publish, Reply, Send, StartChild
 from .._model.errors import Error, RunNotFound, UsageError
-from .._model.records import Done, Ending, Event, Linked, Message, Status, decode_ending, derive, encode
+from .._model.records import Done, Ending, Event, Linked, Message, Status, derive, encode
 from .._model.values import failures
 from . import lifecycle, reads
 from .rows import Mail, RunRow, Watcher
@@ -40,15 +40,15 @@ class Renew(msgspec.Struct):
     retry_at: int | None = None
 
 
-class Advance(msgspec.Struct):
+class Advance(msgspec.Struct, gc=False):
     run_id: str
     seed: str
     epoch: int
     first_seq: int = 0
     turns: list[bytes] = []
-    consumed: list[Mail] = []
-    effects: list[Effect] = []
-    stash: list[Event] = []
+    consumed: Sequence[Mail] = ()
+    effects: Sequence[Effect] = ()
+    stash: Sequence[Event] = ()
     """Outcomes that the run cannot take now, to keep in its inbox."""
     block: str | None = None
     on_trial: bool = False
@@ -59,7 +59,9 @@ class Advance(msgspec.Struct):
         changes = self.turns, self.then, self.consumed, self.effects, self.stash, self.block, self.on_trial
         return not any(changes)
 
-    def touches(self) -> list[str]:
+    def touches(self) -> Sequence[str]:
+        if not self.effects:
+            return (self.run_id,)
         return [self.run_id, *(effect.run_id for effect in self.effects if not isinstance(effect, Publish | Reply))]
 
 
@@ -70,7 +72,7 @@ def unserved(workflow: str) -> UsageError:
     )
 
 
-async def advance(tx: Transaction, change: Advance, served: Container[str]) -> RunRow | None:
+async def advance(change: Advance, served: Container[str], tx: Transaction) -> RunRow | None:
     """Returns None, having written nothing, if the run is no longer the caller's."""
     row = await tx.find(change.run_id)
     if row is None or row.epoch != change.epoch or row.seed != change.seed or row.owner is None:
@@ -113,7 +115,8 @@ def _record_survival(tx: Transaction, row: RunRow, change: Advance) -> None:
 async def _apply(tx: Transaction, row: RunRow, effect: Effect, served: Container[str]) -> None:
     match effect:
         case Publish(feed, value, turn, attempt):
-            seq = row.details.feeds[feed] = row.details.feeds.get(feed, 0) + 1
+            seq = row.details.feeds.get(feed, 0) + 1
+            row.details.feeds = {**row.details.feeds, feed: seq}
             tx.write(_PUBLISH, row.pk, feed, seq, row.details.earlier_turns + turn, attempt, value)
             tx.save(row)
         case Reply(name, key, ending):
@@ -149,11 +152,11 @@ async def _start(tx: Transaction, parent: RunRow, effect: StartChild, served: Co
     )
     if own := child.seed == effect.seed:
         child.details.policy = effect.policy
-    ending = None if child.closed_at is None else decode_ending(await lifecycle.ending_of(tx, child))
+    ending = None if child.closed_at is None else await lifecycle.ending_of(tx, child)
     if effect.confirm:
         tx.post(parent, Linked(effect.call, own))
     if ending is None:
-        child.details.watchers.append(Watcher(parent.id, parent.seed, effect.call))
+        child.details.watchers += (Watcher(parent.id, parent.seed, effect.call),)
     else:
         tx.post(parent, Done(effect.call, ending))
         child.details.sealed_by = f"run {parent.id!r} has been told of it"

@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import threading
 from datetime import timedelta
 
@@ -56,7 +57,7 @@ async def test_a_number_of_attempts_backs_off_from_a_second_to_a_cap(open_box):
     workflow = flaky(seen := [], failures=44, retry=50)
     async with open_box([workflow]) as box:
         assert await box.run(workflow()) == 45
-    gaps = [int((later[2] - earlier[2]).total_seconds()) for earlier, later in zip(seen, seen[1:], strict=False)]
+    gaps = [int((later[2] - earlier[2]).total_seconds()) for earlier, later in itertools.pairwise(seen)]
     assert gaps[:4] == [1, 2, 4, 8]
     assert max(gaps) == 60
 

@@ -38,6 +38,9 @@ class PostgresSql:
     async def steady_time(self) -> int:
         return int((await self.fetch("SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint"))[0][0])
 
+    def memo(self) -> dict[str, Any]:
+        return {}  # Other writers may be at work at any time.
+
     def announce(self) -> None:
         self.announced = True
 
