@@ -331,7 +331,15 @@ asyncio.run(main())
 
 @benchmark
 async def start_up(path):
-    times = [float(subprocess.check_output([sys.executable, "-c", START_UP, f"{path}{n}"])) for n in range(9)]
+    """With bytecode, as an installed package has."""
+    compiled = {
+        **os.environ,
+        "PYTHONDONTWRITEBYTECODE": "",
+        "PYTHONPYCACHEPREFIX": f"{path}-bytecode",
+    }
+    times = [
+        float(subprocess.check_output([sys.executable, "-c", START_UP, f"{path}{n}"], env=compiled)) for n in range(9)
+    ]
     report("`import kit` and opening a new database", f"{1000 * statistics.median(times):.0f} ms")
 
 

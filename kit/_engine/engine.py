@@ -50,7 +50,7 @@ class Engine:
     def __init__(
         self,
         database: str | os.PathLike[str],
-        workflows: Iterable[Workflow[..., Any]] = (),
+        workflows: Iterable[object] = (),
         *,
         resources: Iterable[object] = (),
         queues: Iterable[RunQueue] = (),
@@ -141,7 +141,7 @@ class Engine:
     ) -> list[RunInfo]:
         """Runs, newest first. For the next page, pass the last one's id as `after`."""
         session = self._open("engine.list()")
-        limits.check_count("limit", 0 if limit is None else limit)
+        limits.require_count("limit", limit)
         statuses = [status] if isinstance(status, str) else builtins.list(dict.fromkeys(status or ()))
         for given in statuses:
             limits.check_choice("status", given, *(it.value for it in Status))
@@ -171,7 +171,7 @@ class Engine:
         session = self._open("engine.schedule()")
         limits.check_name("a schedule's name, with its runs' time stamp,", f"{name}{'@' * 28}" if name else name)
         limits.check_choice("overlap", overlap, "skip", "buffer", "cancel", "allow")
-        limits.check_count("catch_up", -1 if catch_up is None else catch_up, least=0)
+        limits.require_count("catch_up", catch_up, least=0)
         schedule = schedules.Schedule(
             str(name),
             session.environment.new_seed(None),

@@ -129,7 +129,7 @@ class Run(Generic[R_co]):
 
     async def fork(self, at: int, id: str | None = None) -> "Run[R_co]":
         """A new run with a copy of the history before checkpoint `at`."""
-        limits.check_count("at", -1 if at is None else at, least=0)
+        limits.require_count("at", at, least=0)
         seed = self._session.environment.new_seed(id)
         id = default_id("fork", seed) if id is None else limits.check_name("a run's id", id)
         await self._write("run.fork()", partial(repairs.fork, at=at, fork_id=id, seed=seed))

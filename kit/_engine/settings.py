@@ -17,7 +17,7 @@ T = TypeVar("T", Workflow[..., Any], RunQueue)
 class Settings:
     def __init__(
         self,
-        workflows: Iterable[Workflow[..., Any]],
+        workflows: Iterable[object],
         resources: Iterable[object],
         queues: Iterable[RunQueue],
         durability: Durability,
@@ -27,9 +27,9 @@ class Settings:
         history_limit: int,
     ) -> None:
         limits.check_choice("durability", durability, "full", "process")
-        limits.check_count("history_limit", history_limit, least=10)
-        self.workflows = by_name(workflows, Workflow, "workflows", "functions marked with @kit.workflow")
-        self.queues = {DEFAULT_QUEUE: RunQueue(DEFAULT_QUEUE)} | by_name(
+        limits.require_count("history_limit", history_limit, least=10)
+        self.workflows = workflows_by_name(workflows)
+        self.queues = {DEFAULT_QUEUE: RunQueue(DEFAULT_QUEUE)} | _by_name(
             queues, RunQueue, "queues", "kit.RunQueue objects"
         )
         self.resources = tuple(resources)
@@ -40,7 +40,12 @@ class Settings:
         self.history_limit = history_limit
 
 
-def by_name(items: Iterable[T], kind: type, option: str, wanted: str) -> dict[str, T]:
+def workflows_by_name(workflows: Iterable[object]) -> dict[str, Workflow[..., Any]]:
+    """Takes any objects because mypy sees a list of workflows with different parameters as `list[object]`."""
+    return _by_name(workflows, Workflow, "workflows", "functions marked with @kit.workflow")
+
+
+def _by_name(items: Iterable[object], kind: type[T], option: str, wanted: str) -> dict[str, T]:
     if not isinstance(items, Iterable) or isinstance(items, str):
         raise UsageError(f"{option}= takes a list; write {option}=[...]")
     named: dict[str, T] = {}

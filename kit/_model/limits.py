@@ -23,7 +23,12 @@ def check_name(what: str, name: object) -> str:
 
 
 def check_count(what: str, count: object, least: int = 1) -> None:
-    if count is not None and (type(count) is not int or count < least):
+    if count is not None:
+        require_count(what, count, least)
+
+
+def require_count(what: str, count: object, least: int = 1) -> None:
+    if type(count) is not int or count < least:
         raise UsageError(f"{what} must be a whole number of at least {least}, not {count!r}")
 
 

@@ -27,7 +27,7 @@ class RunQueue:
         if self.rate is not None:
             if not isinstance(self.rate, tuple) or len(self.rate) != 2:
                 raise UsageError(f"rate takes (count, duration), such as (10, 60), not {self.rate!r}")
-            limits.check_count("a rate's count", self.rate[0])
+            limits.require_count("a rate's count", self.rate[0])
             positive_span(self.rate[1], "a rate's duration")
 
     @property

@@ -7,7 +7,6 @@ from typing import Any, Generic, TypeVar
 
 from .._authoring.context import step_scope
 from .._authoring.steps import Step
-from .._authoring.workflows import Workflow
 from .._model.errors import UsageError
 from .._store.seam import Database, Unavailable, Work
 from ._sandbox import Sandbox
@@ -60,7 +59,7 @@ class _CrashingSandbox(Sandbox):
 
 async def crash_everywhere(
     scenario: Callable[[Sandbox], Awaitable[T]],
-    workflows: Iterable[Workflow[..., Any]] = (),
+    workflows: Iterable[object] = (),
     *,
     only: str | None = None,
     **options: Any,

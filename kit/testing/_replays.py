@@ -8,7 +8,7 @@ from typing import Any
 
 from .._authoring.workflows import Workflow
 from .._engine.history import History
-from .._engine.settings import by_name
+from .._engine.settings import workflows_by_name
 from .._model.errors import PayloadError, RunBlocked, UsageError
 from .._model.records import Ending, Status
 from .._model.values.compare import check_same
@@ -17,13 +17,13 @@ from .._replay.divergence import ADVICE, Blocked
 from .._replay.execution import Execution
 
 
-async def replay(history: History | str | os.PathLike[str], workflows: Iterable[Workflow[..., Any]]) -> None:
+async def replay(history: History | str | os.PathLike[str], workflows: Iterable[object]) -> None:
     """Raise `kit.RunBlocked` if today's code would not replay `history`, which may be a saved file's path."""
     if isinstance(history, str | os.PathLike):
         history = History.load(history)
     if not isinstance(history, History):
         raise UsageError("replay() takes what run.history() returned, or the path of a saved history")
-    async with replayed(history, by_name(workflows, Workflow, "workflows", "functions marked with @kit.workflow")):
+    async with replayed(history, workflows_by_name(workflows)):
         pass
 
 

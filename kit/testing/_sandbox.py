@@ -14,7 +14,7 @@ from .._engine.engine import Engine, StartArguments
 from .._engine.history import History
 from .._engine.run import Run
 from .._engine.session import Session
-from .._engine.settings import by_name
+from .._engine.settings import workflows_by_name
 from .._model.errors import Error, RunBlocked, RunNotFound, UsageError
 from .._model.records import Status, Turn
 from .._model.times import NEVER, Duration, instant, span, to_datetime
@@ -57,7 +57,7 @@ class Sandbox:
 
     def __init__(
         self,
-        workflows: Iterable[Workflow[..., Any]] = (),
+        workflows: Iterable[object] = (),
         mocks: Mapping[Any, Callable[..., Any]] | None = None,
         now: datetime = START,
         *,
@@ -69,7 +69,7 @@ class Sandbox:
         **engine_options: Any,
     ) -> None:
         self._environment = FakeEnvironment(instant(now or START, "now"), str(seed), self._wait_for_run)
-        self._workflows = by_name(workflows, Workflow, "workflows", "functions marked with @kit.workflow")
+        self._workflows = workflows_by_name(workflows)
         self._mocked_children: dict[Workflow[..., Any], Step] = {}
         for target, mock in (mocks or {}).items():
             self._mock(_mocks.definition_of(target), mock)
