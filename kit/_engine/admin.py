@@ -1,30 +1,37 @@
 """What the command line and the dashboard need beyond the public API. None of it needs the runs' code."""
 
 import os
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
+from datetime import datetime
 from functools import partial
 from typing import Any
 
 import msgspec
 
 from .._authoring.tools import json_arguments
-from .._authoring.workflows import default_id
+from .._authoring.workflows import Workflow, default_id
 from .._model import limits
 from .._model.effects import Invocation, Letter, StartOptions
 from .._model.errors import PayloadError, UsageError
 from .._model.records import Message, Status
-from .._model.times import SECOND, Duration, span
+from .._model.times import SECOND, Duration, span, to_datetime
 from .._model.values.codec import json_payload, plain
 from .._model.values.fingerprints import Arguments
 from .._store import copying, lifecycle, reads, repairs
 from .._store.databases import database_at
+from .._store.rows import RunRow
+from .._store.seam import Sql
 from .._store.sqlite import Sqlite
 from .engine import Engine
 from .environment import Environment
-from .info import live_engines
+from .info import RunInfo, live_engines, run_infos
 from .retention import BATCH
 from .run import Run
 from .session import Session
+
+MOST_COUNTED = 10_000
+_PAGE = 2000
 
 
 class ExistingEngine(Engine):
@@ -39,6 +46,55 @@ class QueueInfo(msgspec.Struct, frozen=True):
     engines: int
     running: int
     queued: int
+
+
+def moved(engine: Engine, database: str, create: bool) -> Engine:
+    """A new engine with the workflows, resources, queues and options of `engine`, on another database."""
+    settings = engine._settings
+    twin = (Engine if create else ExistingEngine)(
+        database, durability=settings.durability, lease=settings.lease / SECOND
+    )
+    twin._settings = settings
+    return twin
+
+
+def client_of(engine: Engine) -> Engine:
+    """An engine on the same database, which must exist, that runs and prunes nothing."""
+    client = ExistingEngine(":memory:")
+    client._new_database, client._label = engine._new_database, engine._label
+    return client
+
+
+def label(engine: Engine) -> str:
+    """Names its database, without a password."""
+    return engine._label
+
+
+def workflows(engine: Engine) -> dict[str, Workflow[..., Any]]:
+    return engine._settings.workflows
+
+
+def now(engine: Engine) -> datetime:
+    return to_datetime(engine._open("now").environment.now())
+
+
+async def every_run(
+    engine: Engine, statuses: Sequence[Status], workflow: str | None = None, parent: str | None = None
+) -> list[RunInfo]:
+    """All that match, oldest first. They are read from one snapshot, so a run that changes status is not missed."""
+    for what, name in (("workflow", workflow), ("parent", parent)):
+        if name is not None:
+            limits.check_name(what, name)
+
+    async def read(sql: Sql) -> list[RunRow]:
+        rows: list[RunRow] = []
+        while page := await reads.listed(sql, statuses, workflow, parent, _PAGE, rows[-1].id if rows else None):
+            rows += page
+        return rows[::-1]
+
+    session = engine._open("every_run")
+    rows = await session.committer.patiently(partial(session.database.read, read, True))
+    return await run_infos(rows, session.committer, session.environment.now())
 
 
 async def start_untyped(
@@ -73,7 +129,7 @@ def _check_size(size: int) -> None:
         raise PayloadError(f"the JSON takes {size:,} bytes, over the limit of {limits.PAYLOAD_BYTES:,}")
 
 
-async def counts(engine: Engine, workflow: str | None = None, most: int = 10_000) -> dict[Status, int]:
+async def counts(engine: Engine, workflow: str | None = None, most: int = MOST_COUNTED) -> dict[Status, int]:
     """The number of runs with each status. Counting stops at `most`, so that it is quick at any size."""
     return await engine._open("counts").committer.read(reads.counts, workflow, most)
 

@@ -1,0 +1,1 @@
+"""The `kit` command, on Typer and Rich."""

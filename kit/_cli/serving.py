@@ -1,0 +1,82 @@
+"""Commands that run until they are stopped."""
+
+import asyncio
+import importlib.util
+import ipaddress
+import logging
+import secrets
+import signal
+import socket
+from typing import Annotated
+
+import typer
+
+from .._engine import admin
+from .._engine.engine import Engine
+from .._model.errors import UsageError
+from ..ui import dashboard
+from . import terminal
+from .loading import engine_for
+from .options import Create, Database, OptionalDatabase, Target
+
+
+def worker(target: Target, db: OptionalDatabase = None, create: Create = False) -> None:
+    """Serve workflows until SIGTERM or Ctrl-C. Running steps get time to finish, and no run is cancelled."""
+    engine = engine_for(target, db, create)
+    terminal.start_logging(logging.INFO)
+    try:
+        asyncio.run(_work(engine))
+    except asyncio.CancelledError:
+        terminal.note("Stopped without waiting. The steps that were under way will run again.")
+        raise typer.Exit(terminal.Exit.NO) from None
+
+
+async def ui(
+    db: Database,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8765,
+) -> None:
+    """Serve the dashboard, and print a link that opens it."""
+    if missing := [name for name in ("jinja2", "starlette", "uvicorn") if importlib.util.find_spec(name) is None]:
+        raise UsageError(f"the dashboard needs {missing[0]}; install durable-kit[ui]")
+    import uvicorn
+
+    from ..ui._guard import token_gate
+
+    terminal.start_logging(logging.WARNING)
+    stop, token = _stop_event(), secrets.token_urlsafe(24)
+    async with admin.ExistingEngine(db) as engine:
+        with _listen(host, port) as listener:
+            address, port = listener.getsockname()[:2]
+            app = dashboard(engine, authorize=token_gate(token, cookie=f"kit-token-{port}"))
+            server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", timeout_graceful_shutdown=3))
+            if not ipaddress.ip_address(address).is_loopback:
+                terminal.note("Other machines can reach this address, and nothing is encrypted. Prefer an SSH tunnel.")
+            terminal.note(f"The dashboard of {admin.label(engine)} is at this link, until Ctrl-C:")
+            terminal.say(f"http://{f'[{host}]' if ':' in host else host}:{port}/?token={token}")
+            if not stop.is_set():
+                await server.serve([listener])
+
+
+async def _work(engine: Engine) -> None:
+    stop = _stop_event()
+    async with engine:
+        terminal.note(f"Serving {', '.join(admin.workflows(engine))} on {admin.label(engine)}.")
+        await stop.wait()
+        terminal.note("Stopping when the running steps have finished. Signal again to stop now.")
+
+
+def _stop_event() -> asyncio.Event:
+    """Set by the first SIGTERM or SIGINT. A second one cancels the calling task."""
+    stop, task = asyncio.Event(), asyncio.current_task()
+    assert task is not None
+    for number in (signal.SIGTERM, signal.SIGINT):
+        task.get_loop().add_signal_handler(number, lambda: task.cancel() if stop.is_set() else stop.set())
+    return stop
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise UsageError(f"cannot listen on {host}:{port}: {error.strerror}; choose another --port or --host") from None
