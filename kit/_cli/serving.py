@@ -19,6 +19,8 @@ from . import terminal
 from .loading import engine_for
 from .options import Create, Database, OptionalDatabase, Target
 
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
 
 def worker(target: Target, db: OptionalDatabase = None, create: Create = False) -> None:
     """Serve workflows until SIGTERM or Ctrl-C. Running steps get time to finish, and no run is cancelled."""
@@ -44,18 +46,19 @@ async def ui(
     from ..ui._guard import token_gate
 
     terminal.start_logging(logging.WARNING)
-    stop, token = _stop_event(), secrets.token_urlsafe(24)
+    token = secrets.token_urlsafe(24)
     async with admin.ExistingEngine(db) as engine:
         with _listen(host, port) as listener:
             address, port = listener.getsockname()[:2]
             app = dashboard(engine, authorize=token_gate(token, cookie=f"kit-token-{port}"))
             server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", timeout_graceful_shutdown=3))
+            for number in _STOP_SIGNALS:  # Uvicorn raises the signal again once it has stopped.
+                signal.signal(number, lambda *_: setattr(server, "should_exit", True))
             if not ipaddress.ip_address(address).is_loopback:
                 terminal.note("Other machines can reach this address, and nothing is encrypted. Prefer an SSH tunnel.")
             terminal.note(f"The dashboard of {admin.label(engine)} is at this link, until Ctrl-C:")
             terminal.say(f"http://{f'[{host}]' if ':' in host else host}:{port}/?token={token}")
-            if not stop.is_set():
-                await server.serve([listener])
+            await server.serve([listener])
 
 
 async def _work(engine: Engine) -> None:
@@ -70,7 +73,7 @@ def _stop_event() -> asyncio.Event:
     """Set by the first SIGTERM or SIGINT. A second one cancels the calling task."""
     stop, task = asyncio.Event(), asyncio.current_task()
     assert task is not None
-    for number in (signal.SIGTERM, signal.SIGINT):
+    for number in _STOP_SIGNALS:
         task.get_loop().add_signal_handler(number, lambda: task.cancel() if stop.is_set() else stop.set())
     return stop
 
