@@ -48,11 +48,15 @@ class Agenda:
 
     def next_timer(self, execution: Execution) -> tuple[int, Event | None]:
         timer = execution.timers.earliest()
-        if execution.timeout is not None and execution.cancelled is None and execution.started_at is not None:
-            deadline = execution.started_at + execution.timeout + self.suspended
-            if timer is None or deadline < timer.due:
-                return deadline, Cancelled(timed_out=True)
+        deadline = None if execution.timeout is None else self.deadline(execution)
+        if deadline is not None and (timer is None or deadline < timer.due):
+            return deadline, Cancelled(timed_out=True)
         return (NEVER, None) if timer is None else (timer.due, Fired(timer.id))
+
+    def deadline(self, execution: Execution) -> int | None:
+        if execution.timeout is None or execution.cancelled is not None or execution.started_at is None:
+            return None
+        return execution.started_at + execution.timeout + self.suspended
 
     def wake_at(self, execution: Execution) -> int | None:
         while self.backoffs and self.backoffs[0][1] not in execution.pending:

@@ -31,8 +31,12 @@ class Alarm:
 
 
 class Environment:
+    slice_seconds = 0.001
+    """How long runs may have the loop before the host gets it back."""
+
     def __init__(self) -> None:
         self._alarms: list[tuple[int, int, Alarm]] = []
+        self._context = contextvars.Context()
         self._order = itertools.count()
         self._compact_at = 256
         self._timer: asyncio.TimerHandle | None = None
@@ -58,6 +62,10 @@ class Environment:
     def call_later(self, delay: int, callback: Callable[[], object]) -> Cancellable:
         """Call back after `delay`, whatever the wall clock does meanwhile."""
         return asyncio.get_running_loop().call_later(delay / SECOND, callback)
+
+    def call_for_turns(self, loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> None:
+        """Call back when runs may next take turns."""
+        loop.call_soon(callback, context=self._context)
 
     def call_unhurriedly(self, callback: Callable[[], object]) -> None:
         """Call back after a pause that lets work pile up and that no user is meant to notice."""
@@ -96,4 +104,4 @@ class Environment:
             self._timer = None
         if (when := self.next_alarm()) is not None:
             nap = min((when - self.now()) / SECOND, _LONGEST_NAP)
-            self._timer = asyncio.get_running_loop().call_later(nap, self.ring, context=contextvars.Context())
+            self._timer = asyncio.get_running_loop().call_later(nap, self.ring, context=self._context)

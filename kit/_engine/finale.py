@@ -5,18 +5,22 @@ from typing import Any
 from .._authoring.workflows import Workflow
 from .._model.effects import Invocation
 from .._model.errors import RunTimedOut
-from .._model.records import Message, Status
+from .._model.records import Ending, Message, Status
 from .._model.values import failures
 from .._replay.execution import Execution
 from .._store.rows import RunRow
 from .._store.turns import Close, Renew
 
 
-def finale(execution: Execution, workflow: Workflow[..., Any], row: RunRow, now: int) -> Close | Renew:
+def finale(
+    execution: Execution, workflow: Workflow[..., Any], row: RunRow, deadline: int | None, now: int
+) -> Close | Renew:
     ending, created, details = execution.ending, execution.created, row.details
     assert ending is not None and created is not None
     if execution.successor is not None:
-        return Renew(execution.successor, _unread(execution))
+        if deadline is None or deadline > now:
+            return Renew(execution.successor, _unread(execution), deadline=deadline)
+        ending = Ending(Status.TIMED_OUT)
     error = RunTimedOut(f"run {row.id!r} timed out") if ending.status is Status.TIMED_OUT else execution.error
     if error is not None and workflow.retry is not None and not details.cancelling:
         first_began = details.first_attempt_at or details.started_at or now

@@ -219,11 +219,12 @@ class Resident:
             if self._crew.approved and not worker.stopping:
                 return False
         if execution.started_at is None:
-            mail = Mail(0, now, Started(details.timeout or self.workflow.timeout))
+            timeout = details.timeout or self.workflow.timeout
+            mail = Mail(0, now, Started(timeout if details.deadline is None else details.deadline - now))
         elif (next_mail := self._agenda.take(execution, now)) is not None:
             mail = next_mail
         else:
-            if self._catching_up_to is not None and self._agenda.next_timer(execution)[0] > self._catching_up_to:
+            if self._agenda.next_timer(execution)[0] > min(now, self._catching_up_to or 0):
                 self._catching_up_to = None
             return True
         self._delivering = mail
@@ -290,7 +291,7 @@ class Resident:
         if crew.published and (self._wants_commit or not crew.attempts):
             advance.effects = [*advance.effects, *crew.take_published()]
         if self.execution.ending is not None and not self._void:
-            advance.then = finale(self.execution, self.workflow, self.row, now)
+            advance.then = finale(self.execution, self.workflow, self.row, self._agenda.deadline(self.execution), now)
         elif self._void or self.row.halted:
             # It starts nothing, but its steps under way finish and are not lost.
             advance.stash = [mail.event for mail in self._agenda.outcomes]

@@ -1,7 +1,6 @@
 """The part of an engine that serves workflows: its resident runs, and the order in which they get the loop."""
 
 import asyncio
-import contextvars
 import heapq
 import logging
 import time
@@ -35,7 +34,6 @@ PARK_SECONDS = 1.0
 _KEPT_FOR_WAKES = 1_000
 _EAGER_CLAIMS = 1_000
 _SHORT_BACKLOG = 128
-_SLICE_SECONDS = 0.002
 _EVICTIONS_PER_PASS = 25
 
 
@@ -57,7 +55,6 @@ class Worker:
         self.bench = Bench(environment, telemetry, settings.resources, self._membership)
         self._dispatcher = Dispatcher(self)
         self._loop = asyncio.get_running_loop()
-        self._context = contextvars.Context()
         self._residents: dict[str, Resident] = {}
         self._parked: dict[Resident, float] = {}
         """When each is to be unloaded."""
@@ -179,7 +176,7 @@ class Worker:
         self._ready[resident] = None
         if not self._slice_due:
             self._slice_due = True
-            self._loop.call_soon(self._run_slice, context=self._context)
+            self.environment.call_for_turns(self._loop, self._run_slice)
 
     def spawn(self, load: Callable[[], Awaitable[None]]) -> None:
         async def counted() -> None:
@@ -210,7 +207,7 @@ class Worker:
     def _run_slice(self) -> None:
         """Visit ready runs in turn for a moment, then give the host its loop back."""
         ready, watchdog = self._ready, self._watchdog
-        deadline = time.perf_counter() + _SLICE_SECONDS
+        deadline = time.perf_counter() + self.environment.slice_seconds
         try:
             while ready and time.perf_counter() < deadline:
                 resident = next(iter(ready))
@@ -225,7 +222,7 @@ class Worker:
             watchdog.execution = None
             self._slice_due = bool(ready)
         if ready:
-            self._loop.call_soon(self._run_slice, context=self._context)
+            self.environment.call_for_turns(self._loop, self._run_slice)
         if self._dispatcher.starved:
             self._dispatcher.dispatch()
         self.environment.stir()
@@ -240,7 +237,7 @@ class Worker:
     def _evict_in(self, delay: float) -> None:
         if self._eviction is not None:
             self._eviction.cancel()
-        self._eviction = self._loop.call_later(delay, self._evict, context=self._context)
+        self._eviction = self._loop.call_later(delay, self._evict)
 
     def _evict(self) -> None:
         self._eviction, now = None, time.monotonic()

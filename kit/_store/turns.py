@@ -38,6 +38,7 @@ class Renew(msgspec.Struct):
     invocation: Invocation
     unread: list[Message]
     retry_at: int | None = None
+    deadline: int | None = None
 
 
 class Advance(msgspec.Struct, gc=False):
@@ -195,7 +196,7 @@ async def _renew(tx: Transaction, row: RunRow, renew: Renew, length: int) -> Non
     row.seed, row.workflow, row.owner = derive(row.seed, "next"), renew.invocation.workflow, None
     details.earlier_turns += length
     details.begun, details.suspended, details.sealed_by = False, 0, None
-    details.not_before = renew.retry_at or 0
+    details.not_before, details.deadline = renew.retry_at or 0, renew.deadline
     lifecycle.begin_history(tx, row, renew.invocation.arguments)
     if not row.halted:
         row.status = Status.PENDING

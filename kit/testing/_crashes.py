@@ -1,5 +1,6 @@
 """`crash_everywhere`: one scenario, with a crash just before and just after each of its commits."""
 
+import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from .._store.seam import Database, Unavailable, Work
 from ._sandbox import Sandbox
 
 T = TypeVar("T")
+_LONGEST_HOLD = 1.0
+"""In seconds. A step that takes longer may be waiting for the scenario."""
 
 
 @dataclass(frozen=True)
@@ -32,8 +35,15 @@ class _CrashingSandbox(Sandbox):
         self.armed = False
         self._point = point
         self._environment.on_attempt = self._count_attempt
+        self._environment.holds_turns = self._awaits_steps
+        self._last_attempt_began = 0.0
+
+    def _awaits_steps(self) -> bool:
+        """Steps that run side by side report together, so that their speed does not change the commits."""
+        return any(self._busy_steps()) and time.monotonic() - self._last_attempt_began < _LONGEST_HOLD
 
     def _count_attempt(self, step: Step) -> None:
+        self._last_attempt_began = time.monotonic()
         if scope := step_scope.get():
             current = scope.current()
             self.attempts[step.name, current.idempotency_key, current.attempt] += 1

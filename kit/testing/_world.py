@@ -1,7 +1,7 @@
 """The sandbox's stand-ins for the clock and the disk."""
 
 import asyncio
-import contextvars
+import math
 import sqlite3
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
@@ -20,6 +20,8 @@ T = TypeVar("T")
 class FakeEnvironment(Environment):
     """Time moves only when the sandbox moves it, and the same scenario draws the same seeds."""
 
+    slice_seconds = math.inf  # Real time must not decide which turns share a commit.
+
     def __init__(self, now: int, seed: str, wait: Callable[[str, asyncio.Future[None]], Awaitable[None]]) -> None:
         super().__init__()
         self.time = now
@@ -27,6 +29,7 @@ class FakeEnvironment(Environment):
         self.mocks: dict[Step, Callable[..., Any]] = {}
         self.calls: dict[Step, list[dict[str, Any]]] = defaultdict(list)
         self.on_attempt: Callable[[Step], None] = lambda _: None
+        self.holds_turns: Callable[[], bool] = lambda: False
         self._seed = seed
         self._draws: Counter[str | None] = Counter()
         self._wait = wait
@@ -40,6 +43,15 @@ class FakeEnvironment(Environment):
 
     def call_later(self, delay: int, callback: Callable[[], object]) -> Cancellable:
         return self.call_at(self.time + delay, callback)
+
+    def call_for_turns(self, loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> None:
+        def when_free() -> None:
+            if self.holds_turns():
+                loop.call_later(0.0002, when_free)
+            else:
+                callback()
+
+        super().call_for_turns(loop, when_free)
 
     def call_unhurriedly(self, callback: Callable[[], object]) -> None:
         asyncio.get_running_loop().call_soon(callback)
@@ -62,7 +74,7 @@ class FakeEnvironment(Environment):
 
     def _arm(self) -> None:
         if (when := self.next_alarm()) is not None and when <= self.time:
-            asyncio.get_running_loop().call_soon(self.ring, context=contextvars.Context())
+            asyncio.get_running_loop().call_soon(self.ring, context=self._context)
 
 
 class InlineSqlite(Sqlite):

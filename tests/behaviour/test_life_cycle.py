@@ -29,6 +29,19 @@ async def test_a_timeout_counts_from_leaving_the_queue_and_lets_clean_up_run(ope
     assert not isinstance(raised.value, TimeoutError)
 
 
+async def test_a_timeout_spans_continuations(open_box):
+    @kit.workflow(timeout=HOUR)
+    async def polling() -> None:
+        await kit.sleep(25 * MINUTE)
+        kit.continue_as_new(polling())
+
+    async with open_box([polling]) as box:
+        began = box.now
+        with pytest.raises(kit.RunTimedOut):
+            await box.run(polling())
+        assert box.now - began == timedelta(hours=1)
+
+
 async def test_a_workflow_retry_restarts_with_a_fresh_history(open_box):
     @kit.workflow(retry=3, timeout=HOUR)
     async def persistent() -> int:

@@ -1,9 +1,12 @@
+import asyncio
+import random
 import re
+import time
 
 import pytest
 
 import kit
-from kit.testing import Sandbox, crash_everywhere, replay
+from kit.testing import CrashReport, Sandbox, crash_everywhere, replay
 
 from ..behaviour.common import HOUR, echo, note, number
 
@@ -42,6 +45,22 @@ async def test_a_step_that_is_not_idempotent_is_caught_and_the_point_can_be_reru
     with pytest.raises(AssertionError, match=point):
         await crash_everywhere(charging, only=point, **options)
     assert (await crash_everywhere(charging, only="after 1", **options)).points == 1
+
+
+async def test_the_speed_of_threads_does_not_change_the_crash_points():
+    delays = random.Random(1)
+
+    @kit.step
+    def threaded(n: int) -> int:
+        time.sleep(delays.uniform(0, 0.004))
+        return n
+
+    @kit.workflow
+    async def side_by_side() -> str:
+        return await note(str(await asyncio.gather(*map(threaded, range(4)))))
+
+    reports = [await crash_everywhere(lambda box: box.run(side_by_side()), [side_by_side]) for _ in range(5)]
+    assert reports == [CrashReport("[0, 1, 2, 3]", 8, {"threaded", "note"})] * 5
 
 
 async def test_a_saved_history_checks_code_and_runs_no_step(tmp_path):
