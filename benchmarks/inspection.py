@@ -61,11 +61,7 @@ async def fill(location, runs, checkpoints):
         await engine.run(crawl(1), id="parent")
         await engine.run(crawl(checkpoints), id="long")
     async with kit.Engine(location, durability="process", lease=3600) as engine:
-        await execute(engine, FILL.format(runs=runs))
-
-
-async def execute(engine, statement):
-    await engine._session.database.transact(lambda sql: sql.fetch(statement))
+        await engine._session.database.transact(lambda sql: sql.fetch(FILL.format(runs=runs)))
 
 
 @contextmanager
@@ -138,9 +134,15 @@ async def report(location, runs):
     return met and whole <= OPEN_MS
 
 
-async def drop_schema(location, schema):
-    async with kit.Engine(location) as engine:
-        await execute(engine, f"DROP SCHEMA {schema} CASCADE")
+async def administer(url, statement):
+    """For statements that cannot be part of an engine's transaction."""
+    import asyncpg
+
+    connection = await asyncpg.connect(url)
+    try:
+        await connection.execute(statement)
+    finally:
+        await connection.close()
 
 
 async def main(url, runs, checkpoints):
@@ -150,12 +152,11 @@ async def main(url, runs, checkpoints):
         else:
             schema = f"inspection_{uuid.uuid4().hex}"
             location = f"{url}{'&' if '?' in url else '?'}schema={schema}"
-            stack.push_async_callback(drop_schema, location, schema)
+            stack.push_async_callback(administer, url, f"DROP SCHEMA IF EXISTS {schema} CASCADE")
         print(f"Storing {runs:,} runs, and one with {checkpoints:,} steps...")
         await fill(location, runs, checkpoints)
         if url is not None:
-            async with kit.Engine(location) as engine:
-                await execute(engine, "ANALYZE kit_runs")  # As autovacuum soon would.
+            await administer(url, f"VACUUM ANALYZE {schema}.kit_runs")  # As autovacuum soon would.
         return await report(location, runs)
 
 

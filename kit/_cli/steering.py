@@ -15,8 +15,8 @@ from .._engine.run import Run
 from .._model.effects import StartOptions
 from .._model.errors import RunClosed, RunNotFound, StorageError, UsageError
 from .._model.records import Status
-from ..ui._operations import APPLIES_TO, DONE, Repair, outcome
-from ..ui._text import counted, value_text
+from ..ui._operations import APPLIES_TO, DONE, HALTED, Repair, outcome
+from ..ui._text import counted
 from . import terminal
 from .options import (
     AsJson,
@@ -44,7 +44,7 @@ def start(
     arguments: Annotated[str, json_argument("An object of its arguments, by name")] = "{}",
     id: NewId = None,
     restart: Annotated[bool, typer.Option("--restart", help="Replace a closed run that has this id.")] = False,
-    queue: Annotated[str | None, typer.Option(metavar="NAME", help="The queue, if not the default one.")] = None,
+    queue: Annotated[str | None, typer.Option(metavar="NAME", help="Needed if the workflow names a queue.")] = None,
     queue_key: Annotated[str | None, typer.Option(metavar="KEY", help="The key for the queue's per_key limit.")] = None,
     priority: Annotated[int, typer.Option(help="Higher goes first.")] = 0,
     delay: Annotated[timedelta | None, duration_option("Start it this much later.")] = None,
@@ -150,10 +150,7 @@ async def _print_result(run: Run[Any], as_json: bool) -> None:
             terminal.print_json({"run": info, "result": None})
         terminal.complain(f"run {run.id!r} is {info.status}" + (f": {info.error}" if info.error else ""))
         raise typer.Exit(Exit.NO) from None
-    if as_json:
-        terminal.print_json({"run": await run.info(), "result": result})
-    else:
-        terminal.say(value_text(result, indent=None).text)
+    terminal.print_json({"run": await run.info(), "result": result} if as_json else result)
 
 
 async def _repair_one(repair: Repair, db: str, id: str, as_json: bool) -> None:
@@ -193,6 +190,8 @@ def _repair_one_or_many(
         terminal.complain(reason)
     sentence = f"{DONE[repair]} {counted(len(done), 'run')}." if runs else "No runs match."
     terminal.report(as_json, {"done": done, "refused": refused}, sentence)
+    if repair == "cancel" and (halted := sum(it.status in HALTED for it in runs)):
+        terminal.note(f"Paused or blocked: {counted(halted, 'run')}. Any clean-up of theirs waits for `kit resume`.")
     if refused:
         raise typer.Exit(Exit.NO)
 

@@ -21,14 +21,17 @@ def prune(
     as_json: AsJson = False,
 ) -> None:
     """Delete the runs that closed long ago, failed ones included. Their ids can then start new runs."""
-    engine = admin.ExistingEngine(db)
+
+    async def name() -> str:
+        async with admin.ExistingEngine(db) as engine:  # A wrong database is refused before the question.
+            return admin.label(engine)
 
     async def delete() -> int:
-        async with engine:
+        async with admin.ExistingEngine(db) as engine:
             return await admin.prune(engine, older_than)
 
     if not yes:
-        terminal.confirm(f"Delete every run in {admin.label(engine)} that closed over {duration(older_than)} ago?")
+        terminal.confirm(f"Delete every run in {asyncio.run(name())} that closed over {duration(older_than)} ago?")
     deleted = asyncio.run(delete())
     terminal.report(as_json, {"deleted": deleted}, f"Deleted {counted(deleted, 'run')}.")
 

@@ -13,9 +13,10 @@ from ._text import duration, relative
 Repair: TypeAlias = Literal["pause", "resume", "cancel", "terminate"]
 
 OPEN = tuple(status for status in Status if not status.closed)
+HALTED = (Status.PAUSED, Status.BLOCKED)
 APPLIES_TO: dict[Repair, tuple[Status, ...]] = {
     "pause": (Status.PENDING, Status.RUNNING, Status.WAITING),
-    "resume": (Status.PAUSED, Status.BLOCKED, Status.FAILED),
+    "resume": (*HALTED, Status.FAILED),
     "cancel": OPEN,
     "terminate": OPEN,
 }
@@ -29,7 +30,7 @@ def outcome(repair: Repair, before: Status, subject: str) -> str:
     """What a repair did to a run that had the status `before`."""
     if before not in APPLIES_TO[repair]:
         return f"Nothing to {repair}: {subject} is {before}."
-    if repair == "cancel" and before in (Status.PAUSED, Status.BLOCKED):
+    if repair == "cancel" and before in HALTED:
         return f"Asked to cancel {subject}. It was {before}, so any clean-up waits until it is resumed."
     return f"{DONE[repair]} {subject}."
 

@@ -36,7 +36,7 @@ class Bar(msgspec.Struct):
 
 
 class Fold(NamedTuple):
-    """A long stretch in which no step ran. To scale, a day's wait would leave no room for the steps."""
+    """A long stretch outside every finished step. To scale, a day's wait would leave no room for the steps."""
 
     left: float
     width: float

@@ -63,6 +63,11 @@ async def order_that_refunds_first(amount: int) -> bool:
 
 
 @kit.workflow
+async def oversee() -> bool:
+    return await order(1)
+
+
+@kit.workflow
 async def echo(value: Any) -> Any:
     return value
 
@@ -72,7 +77,7 @@ async def complain(text: str) -> None:
     raise ValueError(text)
 
 
-workflows = [pay, pay_or_refund, order, echo, complain]
+workflows = [pay, pay_or_refund, order, oversee, echo, complain]
 
 
 async def reaches(engine, id, waiting_on):

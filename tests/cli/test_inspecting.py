@@ -1,3 +1,4 @@
+import asyncio
 import math
 import os
 import unicodedata
@@ -48,6 +49,17 @@ async def test_show_says_what_a_run_waits_for(engine, command):
     assert shown["run"]["status"] == "waiting"
     assert [it["kind"] for it in shown["history"]] == ["created", "started", "child"]
     assert [it["id"] for it in shown["children"]] == [child.id]
+
+
+async def test_show_lists_unfinished_calls(engine, command):
+    await engine.start(shop.oversee(), id="boss")
+    async with asyncio.timeout(30):
+        while not (children := await engine.list(parent="boss")):
+            await asyncio.sleep(0.01)
+    (call,) = (await command("show", "boss", "--json")).json["open_calls"]
+    assert (call["kind"], call["name"], call["run_id"]) == ("child", "order", children[0].id)
+    (line,) = [it for it in (await command("show", "boss")).out.splitlines() if it.endswith("unfinished")]
+    assert children[0].id in line
 
 
 async def test_show_says_why_a_run_failed_and_what_to_do(engine, command, gateway):
@@ -110,10 +122,11 @@ async def test_json_holds_values_that_json_lacks(engine, command):
 
 
 async def test_an_export_replays(engine, command, tmp_path):
-    await shop.in_review(engine, "o-1")
+    run = await shop.in_review(engine, "o-1")
     await command("export", "o-1", "-o", "saved.json")
     assert (await command("export", "o-1")).out == (tmp_path / "saved.json").read_text()
     assert os.stat("saved.json").st_mode & 0o077 == 0
+    assert kit.History.load("saved.json") == await run.history()
     await replay("saved.json", shop.workflows)
     with pytest.raises(kit.RunBlocked):
         await replay("saved.json", [shop.order_that_refunds_first])

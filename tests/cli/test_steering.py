@@ -39,9 +39,17 @@ async def test_waiting_for_a_run_that_does_not_complete_exits_with_1(engine, com
     code, out, err = await command("start", "complain", '{"text": "no luck"}', "--wait")
     assert (code, out) == (1, "")
     assert "is failed: ValueError: no luck" in err
-    mistyped = await command("start", "pay", '{"amount": "five"}', "--wait")
+
+
+async def test_mistyped_arguments_block_the_run_until_it_is_replaced(engine, command):
+    mistyped = await command("start", "pay", '{"amount": "five"}', "--id", "p", "--wait")
     assert mistyped.code == 1
-    assert "amount" in mistyped.err
+    assert "'amount'" in mistyped.err
+    assert "'amount'" in (await command("show", "p")).out
+    checked = await command("check", "tests.cli.shop:workflows")
+    assert (checked.code, checked.out.splitlines()[0]) == (1, "still blocked p (pay)")
+    await command("terminate", "p")
+    assert (await command("start", "pay", '{"amount": 5}', "--id", "p", "--restart", "--wait")).out == '"charged 5"\n'
 
 
 async def test_a_signal_of_the_wrong_type_is_set_aside_visibly(engine, command):

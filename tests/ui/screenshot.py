@@ -84,7 +84,7 @@ async def main(folder):
             if folder:
                 pages |= {"runs": "", "failed": "run?id=order-4213&done=send", "schedules": "schedules"}
             for scheme in ("dark", "light") if folder else ("dark",):
-                size = {"width": 1280, "height": 800}
+                size = {"width": 1280, "height": 968}
                 page = await browser.new_page(
                     color_scheme=scheme, viewport=size, device_scale_factor=1 if folder else 2
                 )
@@ -94,7 +94,7 @@ async def main(folder):
                         await page.locator("details.step", has_text="charge_card").locator("summary").click()
                         await page.mouse.move(0, 0)
                     target = folder / f"{name}-{scheme}.png" if folder else IMAGE
-                    await page.screenshot(path=target, full_page=True, animations="disabled")
+                    await page.screenshot(path=target, full_page=bool(folder), animations="disabled")
 
 
 IMAGE = Path(__file__).parents[2] / "docs/images/dashboard.png"
