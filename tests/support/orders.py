@@ -1,0 +1,188 @@
+"""A workload for the simulation and the chaos benchmark, and the audit that holds it to the guarantees.
+
+Clients note each acknowledgement in a ledger. Every execution of a step notes a fresh token and returns it,
+so a result says which executions were checkpointed, and the ledger says which ones happened.
+"""
+
+import asyncio
+import random
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import tenacity
+
+import kit
+
+from .ledger import Ledger
+
+item = kit.Signal("item", int)
+NO_MORE = -1
+COOLING_OFF = 0.05
+
+
+@dataclass
+class Receipt:
+    items: list[int] = field(default_factory=list)
+    tokens: dict[str, str] = field(default_factory=dict)
+    cooled_for: float | None = None
+    cancelled: bool = False
+
+
+@kit.step(retry=tenacity.Retrying(stop=tenacity.stop_after_attempt(2), wait=tenacity.wait_fixed(0.02)))
+async def effect(order_id: str, name: str, after: list[str]) -> str:
+    dice, current = kit.resource(random.Random), kit.current()
+    if name == "pay" and current.attempt == 1:
+        raise ConnectionError("the first attempt always fails")
+    token = f"{dice.getrandbits(64):x}"
+    kit.resource(Ledger).note("effect", order_id, name, token, after, current.idempotency_key)
+    await asyncio.sleep(dice.uniform(0, 0.04))
+    return token
+
+
+@kit.workflow
+async def parcel(order_id: str, name: str, after: list[str]) -> str:
+    return await effect(order_id, name, after)
+
+
+@kit.workflow
+async def order(order_id: str) -> Receipt:
+    receipt = Receipt()
+
+    async def do(name, call=effect):
+        receipt.tokens[name] = await call(order_id, name, list(receipt.tokens.values()))
+
+    try:
+        await do("open")
+        while (number := await item.receive()) != NO_MORE:
+            receipt.items.append(number)
+            await do(f"item {len(receipt.items)}")
+        began = kit.now()
+        await asyncio.sleep(COOLING_OFF)
+        receipt.cooled_for = (kit.now() - began).total_seconds()
+        await asyncio.gather(do("left", parcel), do("right", parcel))
+        await do("pay")
+    except asyncio.CancelledError:
+        receipt.cancelled = True
+        await do("undo")
+    return receipt
+
+
+WORKFLOWS = [order, parcel]
+
+
+async def place(order_id, pick_engine, ledger, dice):
+    """Act as one customer, who may die at any line."""
+
+    async def soon():
+        await asyncio.sleep(dice.uniform(0, 0.05))
+        return await pick_engine().get(order_id)
+
+    ledger.note("asked", order_id, "start")
+    await pick_engine().start(order(order_id), id=order_id)
+    ledger.note("acknowledged", order_id, "start")
+    ending = dice.choice([[NO_MORE]] * 4 + [["cancel"], [NO_MORE, "cancel"]])
+    for action in [*range(dice.randint(0, 4)), *ending]:
+        run = await soon()
+        ledger.note("asked", order_id, action)
+        await (run.cancel() if action == "cancel" else run.send(item, action))
+        ledger.note("acknowledged", order_id, action)
+
+
+@dataclass
+class Audit:
+    orders: int = 0
+    acknowledgements: int = 0
+    steps: int = 0
+    rerun_in_flight: int = 0
+    blamed: int = 0
+    """Runs that were in so many crashes in a row that they blocked, and that the audit resumed."""
+    lost: list[str] = field(default_factory=list)
+    wrong: list[str] = field(default_factory=list)
+    repeated: list[str] = field(default_factory=list)
+
+    @property
+    def faults(self):
+        return self.lost + self.wrong + self.repeated
+
+
+async def audit(engine, ledger, patience):
+    """Finish the orders whose customers died, give them all `patience` seconds to close, and check them."""
+    report = Audit()
+    asked, acknowledged = _by_order(ledger, "asked"), _by_order(ledger, "acknowledged")
+    runs = {}
+    for order_id in asked:
+        with suppress(kit.RunNotFound, kit.RunClosed):
+            runs[order_id] = await engine.get(order_id, order)
+            if not {(NO_MORE,), ("cancel",)} & set(acknowledged[order_id]):
+                await runs[order_id].send(item, NO_MORE)
+    with suppress(TimeoutError):
+        async with asyncio.timeout(patience):
+            await _all_closed(engine, report)
+    effects = _by_order(ledger, "effect")
+    for order_id in asked:
+        report.acknowledgements += len(acknowledged[order_id])
+        if order_id in runs:
+            report.orders += 1
+            actions = [[action for (action,) in it[order_id]] for it in (asked, acknowledged)]
+            await _check(report, runs[order_id], *actions, effects[order_id])
+        elif acknowledged[order_id]:
+            report.lost.append(f"{order_id}: its start was acknowledged, but it does not exist")
+    return report
+
+
+def _by_order(ledger, kind):
+    grouped = defaultdict(list)
+    for order_id, *rest in ledger.entries(kind):
+        grouped[order_id].append(tuple(rest))
+    return grouped
+
+
+async def _all_closed(engine, report):
+    while open_runs := await engine.list([status for status in kit.Status if not status.closed]):
+        for info in open_runs:
+            if info.status is kit.Status.BLOCKED and "its process died" in info.error:
+                report.blamed += 1
+                await (await engine.get(info.id)).resume()
+        await asyncio.sleep(0.2)
+
+
+async def _check(report, run, asked, acknowledged, effects):
+    info = await run.info()
+    if info.status is kit.Status.COMPLETED:
+        receipt = await run.result()
+    elif info.status is kit.Status.CANCELLED and not effects:  # Before any of its code ran.
+        receipt = Receipt(cancelled=True)
+    else:
+        report.wrong.append(f"{run.id}: it is {info.status} ({info.error or info.waiting_on})")
+        return
+    arrived = receipt.items
+    if receipt.cancelled:
+        arrived = [it.value for it in await run.history() if it.kind == "signal"]
+    elif "cancel" in acknowledged and NO_MORE not in asked:
+        report.lost.append(f"{run.id}: its cancel was acknowledged, but never arrived")
+    for number in acknowledged:
+        if isinstance(number, int) and number != NO_MORE and number not in arrived:
+            report.lost.append(f"{run.id}: signal {number} was acknowledged, but never arrived")
+    if receipt.items != asked[1 : len(receipt.items) + 1] or (receipt.cancelled and "cancel" not in asked):
+        report.wrong.append(f"{run.id}: it was sent {asked[1:]}, and gave {receipt}")
+    if not receipt.cancelled and receipt.cooled_for < COOLING_OFF:
+        report.wrong.append(f"{run.id}: its timer fired after {receipt.cooled_for} seconds")
+    _check_effects(report, run.id, receipt.tokens, effects)
+
+
+def _check_effects(report, order_id, checkpointed, effects):
+    for name, token in checkpointed.items():
+        tokens = [it for effect_name, it, _, _ in effects if effect_name == name]
+        report.steps += 1
+        if token not in tokens:
+            report.wrong.append(f"{order_id}: no execution of {name} returned {token}")
+        elif token != tokens[-1]:
+            report.repeated.append(f"{order_id}: {name} ran again after the execution that was checkpointed")
+        else:
+            report.rerun_in_flight += len(tokens) - 1
+        if len({key for effect_name, _, _, key in effects if effect_name == name}) > 1:
+            report.wrong.append(f"{order_id}: {name} ran under two idempotency keys")
+    for name, _, after, _ in effects:
+        if not set(after) <= set(checkpointed.values()):
+            report.repeated.append(f"{order_id}: {name} acted on the result of a step that later ran again")
