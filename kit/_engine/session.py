@@ -119,8 +119,13 @@ class Session:
                     await self._tasks.start(self.start_worker().run)
                 if not opened.done():
                     opened.set_result(None)
-                await self._closing.wait()
-                await self._drain()
+                try:
+                    await self._closing.wait()
+                    await self._drain()
+                finally:
+                    # At once: if the host is cancelling every task, the worker would start its steps again.
+                    if self.worker is not None:
+                        self.worker.abort()
                 self._tasks.cancel_scope.cancel()
         except Exception as error:
             self._fail(error, opened)

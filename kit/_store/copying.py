@@ -1,6 +1,5 @@
 """Moving a stopped SQLite database into an empty PostgreSQL one."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -13,12 +12,13 @@ _PAGE_ROWS = 2000
 _PAGE_BYTES = 32 * 1024 * 1024
 
 
-async def copy(source: Database, target: Database, was_written: Sequence[object]) -> int:
-    """Copy everything in one transaction. `was_written` is non-empty once the source has changed."""
+async def copy(source: Database, target: Database, _: object = None) -> int:
+    """Copy everything in one transaction, which is undone if the source changes meanwhile."""
+    version = await source.read(_data_version)
 
     async def check_stopped() -> None:
         registered = [peer.id for peer in await source.read(engines.peers)]
-        if was_written or len(await source.dead(registered)) < len(registered):
+        if await source.read(_data_version) != version or len(await source.dead(registered)) < len(registered):
             raise UsageError(f"{source.label} is in use; stop its engines and clients, then copy it")
 
     async def fill(sql: Sql) -> int:
@@ -37,6 +37,10 @@ async def copy(source: Database, target: Database, was_written: Sequence[object]
 
     await check_stopped()
     return await target.transact(fill)
+
+
+async def _data_version(sql: Sql) -> Rows:
+    return await sql.fetch("PRAGMA data_version")
 
 
 async def _page(sql: Sql, table: Table, after: int) -> Rows:

@@ -30,7 +30,14 @@ class Peer(msgspec.Struct):
 async def peers(sql: Sql) -> list[Peer]:
     found = await sql.fetch("SELECT id, expires_at, serves FROM kit_engines")
     now = await sql.steady_time() if found else 0
-    return [Peer(id, expires_at < now, msgspec.msgpack.decode(serves, type=Serves)) for id, expires_at, serves in found]
+    return [Peer(id, expires_at < now, _decoded(serves)) for id, expires_at, serves in found]
+
+
+def _decoded(serves: bytes) -> Serves:
+    try:
+        return msgspec.msgpack.decode(serves, type=Serves)
+    except (msgspec.DecodeError, TypeError):  # It only informs, so damage must not stop the other engines.
+        return Serves([], [])
 
 
 async def renew(tx: Transaction, engine: int, lease: int, serves: Serves) -> bool:

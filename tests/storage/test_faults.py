@@ -9,10 +9,16 @@ from contextlib import asynccontextmanager
 import pytest
 
 import kit
+from kit._engine import committer
 
 from ..support.ledger import eventually
 from ..support.sql import is_postgres, outside_connection, query
 from ..support.workflows import collect, job, number, reaches, steps_of, worker
+
+
+@pytest.fixture(autouse=True)
+def warn_at_the_first_retry(monkeypatch):
+    monkeypatch.setattr(committer, "_FIRST_PAUSE", 0.25)
 
 
 @asynccontextmanager

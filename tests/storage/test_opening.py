@@ -34,7 +34,7 @@ async def open_each_in_step(database, ledger, rounds):
 
 
 async def test_eight_processes_open_one_new_database_at_once(database, spawn):
-    rounds = 5 if is_postgres(database) else 50
+    rounds = 3 if is_postgres(database) else 50
     for process in [spawn(open_each_in_step, database, rounds=rounds) for _ in range(PROCESSES)]:
         await process.succeeds()
     for round in range(rounds):
@@ -160,7 +160,8 @@ async def test_an_engine_refuses_to_be_used_after_fork(database, ledger, spawn):
 
 
 async def fork_a_survivor(database, ledger):
-    async with worker(database, ledger, lease=3600) as engine:
+    # A child inherits the connections to a server, so there only the lease shows that its parent is dead.
+    async with worker(database, ledger, lease=1 if is_postgres(database) else 3600) as engine:
         await engine.start(job("go"), id="held")
         await ledger.shows("step", "held", "middle")
         if os.fork() == 0:

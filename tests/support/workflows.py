@@ -1,6 +1,5 @@
 """Small workflows whose steps write to a ledger, and hosts to serve them."""
 
-import asyncio
 import os
 import signal
 

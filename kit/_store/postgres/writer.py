@@ -19,7 +19,7 @@ T = TypeVar("T")
 log = logging.getLogger("kit")
 
 _CONFLICTS = (asyncpg.TransactionRollbackError, asyncpg.LockNotAvailableError, asyncpg.UniqueViolationError)
-_MOST_CONFLICTS = 6
+_MOST_CONFLICTS = 4
 _RECEIPT_DAYS = 30
 # The server's own timeout misses a client that froze in the middle of a statement.
 _END_STALLED_WRITERS = """SELECT pg_terminate_backend(pid) FROM pg_stat_activity
