@@ -1,6 +1,5 @@
 """Inside kit, every time and duration is a whole number of microseconds."""
 
-import math
 from datetime import UTC, datetime, timedelta
 from typing import TypeAlias
 
@@ -19,7 +18,7 @@ NEVER = (datetime(9999, 1, 1, tzinfo=UTC) - _EPOCH) // _MICROSECOND
 def span(duration: Duration, what: str = "a duration") -> int:
     if isinstance(duration, timedelta):
         return max(-NEVER, min(duration // _MICROSECOND, NEVER))
-    if isinstance(duration, bool) or not isinstance(duration, int | float) or math.isnan(duration):
+    if isinstance(duration, bool) or not isinstance(duration, int | float) or duration != duration:
         raise UsageError(f"{what} must be a number of seconds or a timedelta, not {duration!r}")
     return round(max(-NEVER, min(duration * SECOND, NEVER)))
 

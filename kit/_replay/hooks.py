@@ -17,6 +17,7 @@ current_task: Callable[[asyncio.AbstractEventLoop], asyncio.Task[Any] | None] = 
 GatheringFuture = _TASKS_MODULE["_GatheringFuture"]
 GATHERING_INIT = GatheringFuture.__init__.__code__
 """`gather` makes its future itself. The loop hears of it only as this code asks whether it is debugging."""
+_WAIT = _TASKS_MODULE["_wait"].__code__
 _WRAP_FUTURE = asyncio.wrap_future.__code__
 TASK_IS_PER_THREAD = sys.version_info >= (3, 14)
 """From 3.14, a task of one loop must step aside while another loop runs inside it."""
@@ -56,6 +57,11 @@ def as_completed_input(caller: FrameType) -> Iterable[Any] | None:
     if caller.f_code.co_qualname == "_AsCompletedIterator.__init__":
         return caller.f_locals["aws"]  # type: ignore[no-any-return]
     return None
+
+
+def wait_input(frame: FrameType) -> Iterable[asyncio.Future[Any]]:
+    """What was passed to `wait`, if that is the caller. It does not check which loop they belong to."""
+    return frame.f_locals["fs"] if frame.f_code is _WAIT else ()  # type: ignore[no-any-return]
 
 
 def is_sleep(frame: FrameType) -> bool:

@@ -12,13 +12,13 @@ import sys
 import threading
 import traceback
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncGenerator, Callable, Collection
 from types import FrameType, MethodType
 from typing import Any, NoReturn, Protocol
 
 from .._model.errors import UsageError
 from . import hooks, stacks
+from .scopes import Scopes
 from .tasks import Branch, Deferred, Future, GatheringFuture, Task
 
 _live: set["Loop"] = set()
@@ -69,9 +69,7 @@ class Loop(asyncio.AbstractEventLoop):
         self.tasks: dict[Task[Any], None] = {}
         self.callbacks_run = 0
         self._ready: deque[Handle] = deque()
-        self._polls: list[Handle] = []
-        self._poll_countdown = 0
-        self._cancel_wakeups: list[tuple[str, list[Handle]]] = []
+        self.scopes = Scopes(self._ready)
         self._generators: list[AsyncGenerator[Any, Any]] = []
         self._prune_generators_at = 64
         self._unstarted: list[Any] = []
@@ -101,14 +99,13 @@ class Loop(asyncio.AbstractEventLoop):
 
     def run_until(self, count: int) -> bool:
         """Run callbacks until `callbacks_run` reaches `count`. Returns whether the loop went idle first."""
-        ready = self._ready
+        ready, scopes = self._ready, self.scopes
         while self.callbacks_run < count:
-            if self._polls and (not ready or self._poll_countdown <= 0):
-                self._poll()
+            if scopes.polls:
+                scopes.poll_if_due(self.invoke)
             if not ready:
                 return True
             self.callbacks_run += 1
-            self._poll_countdown -= 1
             self.invoke(ready.popleft())
         return False
 
@@ -120,25 +117,8 @@ class Loop(asyncio.AbstractEventLoop):
                 raise
             except BaseException as error:
                 self.call_exception_handler({"message": "a callback raised", "exception": error})
-        if self._cancel_wakeups:
-            for _, wakeups in sorted(self._cancel_wakeups, key=lambda entry: entry[0]):
-                self._ready += wakeups
-            self._cancel_wakeups.clear()
-
-    def _poll(self) -> None:
-        """Let anyio's cancelled scopes look again. That alone does not keep the loop busy."""
-        polls, self._polls = self._polls, []
-        for handle in polls:
-            self.invoke(handle)
-        self._poll_countdown = len(self._ready)
-
-    @contextmanager
-    def in_task_order(self, task: Task[Any]) -> Iterator[None]:
-        """anyio cancels scopes in address order, so hold back what that wakes, and sort it."""
-        before = len(self._ready)
-        yield
-        wakeups = [self._ready.pop() for _ in range(len(self._ready) - before)]
-        self._cancel_wakeups.append((task.branch.path, wakeups[::-1]))
+        if self.scopes.wakeups:
+            self.scopes.release_wakeups()
 
     def branch(self) -> Branch:
         task = hooks.current_task(self)
@@ -190,9 +170,7 @@ class Loop(asyncio.AbstractEventLoop):
         if self._outside is None:
             self._intruded()
         elif args and type(callback) is MethodType and hooks.is_anyio_poll(callback):
-            if not self._polls:
-                self._poll_countdown = len(self._ready)
-            self._polls.append(handle)
+            self.scopes.add_poll(handle)
         else:
             self._ready.append(handle)
         return handle
@@ -223,6 +201,8 @@ class Loop(asyncio.AbstractEventLoop):
         caller = sys._getframe(1)
         if hooks.is_wrap_future(caller):
             raise misuse("a thread's future")
+        if any(future.get_loop() is not self for future in hooks.wait_input(caller)):
+            raise misuse("a future of another event loop")
         if hooks.keeps_future_private(caller):
             return asyncio.Future(loop=self)
         future: Future[Any] = Future(loop=self)

@@ -50,6 +50,9 @@ class Branch:
 class Task(asyncio.Task[T]):
     branch: Branch
     rank: int
+    cancelled_in: object = None
+    """The await at which an anyio scope last cancelled it."""
+    cancels_in_place = 0
 
     def __init__(self, coroutine: Coroutine[Any, Any, T], branch: Branch, **options: Any) -> None:
         self.branch = branch
@@ -69,7 +72,7 @@ class Task(asyncio.Task[T]):
     def cancel(self, msg: Any = None) -> bool:
         if not hooks.is_anyio_cancel(msg):
             return super().cancel(msg)
-        with self.get_loop().in_task_order(self):  # type: ignore[attr-defined]
+        with self.get_loop().scopes.cancelling(self):  # type: ignore[attr-defined]
             return super().cancel(msg)
 
 

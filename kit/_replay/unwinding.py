@@ -47,7 +47,9 @@ class Leftovers:
         if not self._unfinished:
             self._unfinished, self._spared = list(self._loop.tasks), list(self._loop.tasks)
         if not self._unfinished:
-            return self._loop.close_generators()
+            self._loop.close_generators()
+            self._unfinished = list(self._loop.tasks)
+            return bool(self._unfinished)
         running = [task for task in self._spared if not task.done() and not task.cancelling()]
         self._spared = [task for task in running if not task.is_orphan()]
         for task in filter(Task.is_orphan, running):
