@@ -198,5 +198,7 @@ class Interpreter:
 
     async def do_fan_out(self, at, seconds, *branches):
         calls = [work(at, seconds), interpret(branches[0][0]), work(at, 1, fails=True)]
-        outcomes = await kit.fan_out(calls, limit=len(branches), timeout=3, on_timeout=["cancel", "abandon"][seconds % 2])
+        outcomes = await kit.fan_out(
+            calls, limit=len(branches), timeout=3, on_timeout=["cancel", "abandon"][seconds % 2]
+        )
         return [outcome.status for outcome in outcomes]
