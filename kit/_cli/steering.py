@@ -44,7 +44,9 @@ def start(
     arguments: Annotated[str, json_argument("An object of its arguments, by name")] = "{}",
     id: NewId = None,
     restart: Annotated[bool, typer.Option("--restart", help="Replace a closed run that has this id.")] = False,
-    queue: Annotated[str | None, typer.Option(metavar="NAME", help="Needed if the workflow names a queue.")] = None,
+    queue: Annotated[
+        str | None, typer.Option(metavar="NAME", help="By default, the one that the workflow names.")
+    ] = None,
     queue_key: Annotated[str | None, typer.Option(metavar="KEY", help="The key for the queue's per_key limit.")] = None,
     priority: Annotated[int, typer.Option(help="Higher goes first.")] = 0,
     delay: Annotated[timedelta | None, duration_option("Start it this much later.")] = None,

@@ -93,7 +93,7 @@ async def every_run(
         return rows[::-1]
 
     session = engine._open("every_run")
-    rows = await session.committer.patiently(partial(session.database.read, read, True))
+    rows = await session.committer.read_snapshot(read)
     return await run_infos(rows, session.committer, session.environment.now())
 
 

@@ -11,7 +11,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from .._model.errors import Error, StorageError
 from .._store import claims
-from .._store.seam import Database, Sql, Unavailable
+from .._store.seam import Database, Sql, Unavailable, Work
 from .._store.transaction import Changes, Claimant, Transaction
 from .environment import Environment
 
@@ -84,6 +84,10 @@ class Committer:
 
     async def read(self, work: Callable[Concatenate[Sql, P], Awaitable[T]], *args: P.args, **kwargs: P.kwargs) -> T:
         return await self.patiently(partial(self.database.read, lambda sql: work(sql, *args, **kwargs)))  # type: ignore[arg-type, return-value, no-any-return]
+
+    async def read_snapshot(self, work: Work[T]) -> T:
+        """Like `read`, but all of its queries see the same state."""
+        return await self.patiently(partial(self.database.read, work, snapshot=True))
 
     async def patiently(self, attempt: Callable[[], Awaitable[T]]) -> T:
         pause = _FIRST_PAUSE

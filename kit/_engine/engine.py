@@ -149,7 +149,8 @@ class Engine:
             None if text is None else limits.check_name(what, text)
             for what, text in (("workflow", workflow and _name_of(workflow)), ("parent", parent), ("after", after))
         )
-        rows = await session.committer.read(reads.listed, [Status(it) for it in statuses], name, parent, limit, after)
+        wanted = [Status(it) for it in statuses]
+        rows = await session.committer.read_snapshot(lambda sql: reads.listed(sql, wanted, name, parent, limit, after))
         return await run_infos(rows, session.committer, session.environment.now())
 
     async def schedule(

@@ -69,7 +69,7 @@ class Run(Generic[R_co]):
             return row, history, [item.event for item in mail if isinstance(item.event, Message)]
 
         self._session.check_usable("run.history()")
-        row, history, unread = await self._session.committer.patiently(partial(self._session.database.read, read, True))
+        row, history, unread = await self._session.committer.read_snapshot(read)
         for _ in history.fill(row.closed_at, unread):
             await asyncio.sleep(0)
         if damage:

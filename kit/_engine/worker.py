@@ -43,6 +43,7 @@ class Worker:
     ) -> None:
         self.workflows = settings.workflows
         self.queues = settings.queues
+        self._home_queues = {name: workflow.queue for name, workflow in self.workflows.items()}
         self.history_limit = settings.history_limit
         self.committer = committer
         self.environment = environment
@@ -170,7 +171,7 @@ class Worker:
             return None
         free = MOST_OWNED - len(self._residents) + len(self._parked)
         room = min(free, _EAGER_CLAIMS - len(self._ready))
-        return Claimant(self.id, self.workflows, self.queues, self._dispatcher.backlog, room, free - _KEPT_FOR_WAKES)
+        return Claimant(self.id, self._home_queues, self.queues, self._dispatcher.backlog, room, free - _KEPT_FOR_WAKES)
 
     def schedule(self, resident: Resident) -> None:
         self._ready[resident] = None

@@ -121,6 +121,11 @@ def _urgency(row: RunRow) -> tuple[int, bool, int, int]:
 async def _may_admit(tx: Transaction, row: RunRow, queue: RunQueue, rate: "_Rate", claimant: Claimant) -> bool:
     if claimant.fresh_room <= 0 or rate.left <= 0:
         return False
+    if home := _home_elsewhere(claimant, row):
+        lifecycle.move_line(tx, row)
+        row.queue, row.details.queue_named = home, True
+        lifecycle.enqueue(tx, row)
+        return False
     if queue.per_key is not None and lifecycle.needs_slot(row):
         query = "SELECT count(*) FROM kit_runs WHERE queue = ? AND queue_key = ? AND gate = 3"
         if (await tx.fetch(query, row.queue, row.queue_key))[0][0] >= queue.per_key:
@@ -130,6 +135,12 @@ async def _may_admit(tx: Transaction, row: RunRow, queue: RunQueue, rate: "_Rate
     if row.details.started_at is None:
         rate.count(tx)
     return True
+
+
+def _home_elsewhere(claimant: Claimant, row: RunRow) -> str | None:
+    """A run that was started by name, without its code, may belong in another queue than the default."""
+    home = None if row.details.queue_named else claimant.workflows.get(row.workflow)
+    return None if home == row.queue else home
 
 
 def _grant(tx: Transaction, row: RunRow, claimant: Claimant) -> None:
@@ -171,6 +182,7 @@ def _is_for(claimant: Claimant, row: RunRow, now: int) -> bool:
         runnable = row.wake_at is not None and row.wake_at <= now
     else:
         runnable = row.gate == Gate.READY and (row.queue, row.workflow) not in claimant.backlog
+        runnable = runnable and not _home_elsewhere(claimant, row)
     queue = claimant.queues.get(row.queue)
     return runnable and queue is not None and not queue.limited and row.workflow in claimant.workflows
 

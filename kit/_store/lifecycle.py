@@ -36,7 +36,7 @@ async def start(
     if row is None:
         details = Details(invocation.fingerprint, invocation.workflow, timeout=options.timeout, trace=trace or {})
         details.not_before = min(tx.now + options.delay, NEVER) if options.delay else 0
-        queue = options.queue or DEFAULT_QUEUE
+        queue, details.queue_named = options.queue or DEFAULT_QUEUE, options.queue is not None
         row = RunRow(
             await tx.unused_pk(), run_id, invocation.workflow, queue, options.queue_key, options.priority,
             parent.id if parent else None, tx.now, Status.PENDING, seed, details=details,

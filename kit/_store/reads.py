@@ -107,23 +107,22 @@ async def listed(
     sql: Sql, statuses: Sequence[Status], workflow: str | None, parent: str | None, limit: int, after: str | None
 ) -> list[RunRow]:
     """Newest first. Each query walks one index in order, so the cost does not depend on what is stored."""
-    terms: dict[str, Any] = {"pk < ?": _LAST if after is None else (await run(sql, after)).pk}
-    if workflow is not None:
-        terms["workflow = ?"] = workflow
-    alternatives: list[dict[str, Any]] = [{}]
+    before = _LAST if after is None else (await run(sql, after)).pk
+    names = [status.value for status in statuses or Status]
     if parent is not None:
-        terms["parent = ?"] = parent
-        if statuses:  # The `||` keeps the planner on the parent's index.
-            terms["status || '' = ANY(?)"] = [status.value for status in statuses]
-        if workflow is not None:
-            terms["workflow || '' = ?"] = terms.pop("workflow = ?")
-    elif statuses or workflow is not None:
-        alternatives = [{"status = ?": status.value} for status in statuses or Status]
-    pages: list[Sequence[Any]] = []
-    for alternative in alternatives:
-        where = terms | alternative
-        query = f"SELECT {COLUMNS} FROM kit_runs WHERE {' AND '.join(where)} ORDER BY pk DESC LIMIT ?"
-        pages += await sql.fetch(query, *where.values(), limit)
+        # The range and the `||` leave the planners no index but the parent's.
+        where = """parent >= ? AND (parent, pk) < (?, ?) AND status || '' = ANY(?) AND workflow = coalesce(?, workflow)
+            ORDER BY parent DESC, pk DESC"""
+        queries: list[tuple[Any, ...]] = [(parent, parent, before, names, workflow)]
+    elif workflow is not None:
+        where = "workflow = ? AND status = ? AND pk < ? ORDER BY pk DESC"
+        queries = [(workflow, name, before) for name in names]
+    elif statuses:
+        where, queries = "status = ? AND pk < ? ORDER BY pk DESC", [(name, before) for name in names]
+    else:
+        where, queries = "pk < ? ORDER BY pk DESC", [(before,)]
+    query = f"SELECT {COLUMNS} FROM kit_runs WHERE {where} LIMIT ?"
+    pages = [columns for given in queries for columns in await sql.fetch(query, *given, limit)]
     return [from_columns(columns) for columns in heapq.nlargest(limit, pages, key=lambda columns: columns[0])]
 
 

@@ -69,6 +69,7 @@ class Details(Record):
     crashes: int = 0
     on_trial: bool = False
     schedule: str | None = None
+    queue_named: bool = True
     deadline: int | None = None
     """The end of its timeout, carried over from the history that this one continues."""
 

@@ -13,7 +13,7 @@ from .rows import COLUMNS, Mail, RunRow, from_columns, to_columns
 from .schema import INBOX, JOURNAL, RUNS
 from .seam import Bulk, Rows, Sql
 
-_SAVE_RUN = RUNS.upsert("workflow", *list(RUNS.columns)[list(RUNS.columns).index("status") :])
+_SAVE_RUN = RUNS.upsert("workflow", "queue", *list(RUNS.columns)[list(RUNS.columns).index("status") :])
 _MOST_REMEMBERED = 8192
 _ADD_MAIL = INBOX.upsert()
 APPEND_TURN = JOURNAL.insert()
@@ -23,7 +23,8 @@ class Claimant(msgspec.Struct):
     """An engine that can take `room` more runs in this transaction, of which `fresh_room` from a queue."""
 
     engine: int
-    workflows: Container[str]
+    workflows: Mapping[str, str | None]
+    """Those that it serves, each with the queue that its definition names."""
     queues: Mapping[str, RunQueue]
     backlog: Container[tuple[str, str]]
     """The queues and workflows in which older runs wait."""

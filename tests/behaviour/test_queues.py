@@ -135,6 +135,16 @@ async def test_a_named_queue_routes_runs_and_children(database):
             assert await orphan.result() == "gpu"
 
 
+async def test_a_run_started_without_its_code_moves_to_its_workflows_queue(open_box):
+    homed = kit.workflow(name="waiter", queue="q")(waiter.function)
+    async with open_box([homed], queues=[kit.RunQueue("q", per_key=1)]) as box:
+        runs = [await box.start(waiter(), queue_key="k") for _ in range(2)]
+        assert [(it.queue, it.status) for it in [await run.info() for run in runs]] == [
+            ("q", "waiting"),
+            ("q", "pending"),
+        ]
+
+
 @pytest.mark.parametrize("limit", ["concurrency", "per_key"])
 async def test_limits_hold_across_engines(database, limit):
     running, peaks = set(), []
