@@ -1,0 +1,92 @@
+"""`schema()` and `from_json()`."""
+
+from __future__ import annotations
+
+import json
+from datetime import datetime
+from decimal import Decimal
+from pathlib import Path
+
+import pytest
+
+import kit
+from kit.testing import Sandbox
+
+from .common import Colour, Order, Point, User
+
+
+@kit.workflow
+async def quote(user: User, price: Decimal, scan: bytes, colour: Colour = Colour.RED, *, copies: int = 1) -> Order:
+    """Quote for a print job."""
+    return Order(copies, [user.age, price, scan, colour.name])
+
+
+ARGUMENTS = {"user": {"Age": 30}, "price": "1.10", "scan": "AP8="}
+
+
+def test_the_schema():
+    schema = json.loads(json.dumps(quote.schema()))
+    given, properties = schema["input"], schema["input"]["properties"]
+    assert (given["type"], given["description"]) == ("object", "Quote for a print job.")
+    assert (given["required"], given["additionalProperties"]) == (["user", "price", "scan"], False)
+    assert properties["scan"] == {"type": "string", "contentEncoding": "base64"}
+    assert properties["copies"] == {"type": "integer", "default": 1}
+    assert properties["colour"] == {"$ref": "#/$defs/Colour", "default": "red"}
+    assert sorted(given["$defs"]["Colour"]["enum"]) == ["blue", "red"]
+    assert "Age" in json.dumps([properties["user"], given["$defs"]])
+    assert schema["output"]["$defs"]["Order"]["required"] == ["orderId"]
+
+
+def test_the_schema_of_unions_paths_and_no_annotation():
+    @kit.workflow
+    async def flow(either: Point | User, path: Path, anything):
+        pass
+
+    properties = flow.schema()["input"]["properties"]
+    assert len(properties["either"]["anyOf"]) == 2
+    assert (properties["path"], properties["anything"]) == ({"type": "string"}, {})
+
+
+@pytest.mark.parametrize("form", [dict, json.dumps, lambda it: json.dumps(it).encode()])
+async def test_from_json_makes_the_same_call(form):
+    async with Sandbox([quote]) as box:
+        await box.start(quote(User(Age=30), Decimal("1.10"), b"\0\xff"), id="q")
+        result = await box.run(quote.from_json(form(ARGUMENTS)), id="q")
+    assert result == Order(1, [30, Decimal("1.10"), b"\0\xff", "RED"])
+
+
+async def test_from_json_keeps_offsets_and_picks_the_member_of_a_union():
+    @kit.workflow
+    async def flow(at: datetime, either: Point | User) -> list[str]:
+        return [at.isoformat(), type(either).__name__]
+
+    async with Sandbox([flow]) as box:
+        call = flow.from_json({"at": "2030-01-01T12:00:00+02:00", "either": {"Age": 1}})
+        assert await box.run(call) == ["2030-01-01T12:00:00+02:00", "User"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (ARGUMENTS | {"copies": "2"}, "argument 'copies' of quote"),
+        (ARGUMENTS | {"colour": "green"}, "argument 'colour' of quote"),
+        (ARGUMENTS | {"user": {}}, "argument 'user' of quote"),
+        (ARGUMENTS | {"copys": 2}, "no parameter 'copys'"),
+        ({"user": {"Age": 30}}, "needs the argument 'price'"),
+        ("[1]", "must be a JSON object"),
+        ("{", "must be a JSON object"),
+        (b'{"\xff": 1}', "must be a JSON object"),
+    ],
+)
+def test_from_json_refuses_what_does_not_fit(arguments, message):
+    with pytest.raises(kit.PayloadError, match=message):
+        quote.from_json(arguments)
+
+
+def test_an_annotation_that_cannot_be_resolved_says_so():
+    @kit.workflow
+    async def flow(value: Missing):  # noqa: F821
+        pass
+
+    with pytest.raises(kit.UsageError, match="cannot resolve the annotation 'Missing'"):
+        flow(1)
