@@ -4,7 +4,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Coroutine, Generator
-from typing import Any, ParamSpec, Protocol, TypeVar, overload
+from typing import Any, ParamSpec, Protocol, TypeAlias, TypeVar, overload
 
 import anyio
 
@@ -20,6 +20,8 @@ from .._replay.tasks import Deferred
 
 P = ParamSpec("P")
 R = TypeVar("R")
+# With `Any` in place of these, mypy would give up on the result of `gather(one_step(), another())`.
+_Awaited: TypeAlias = Coroutine[object, None, R]
 
 
 class Step:
@@ -105,15 +107,15 @@ def step_of(function: object) -> Step | None:
 
 class _StepDecorator(Protocol):
     @overload
-    def __call__(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> Callable[P, Coroutine[Any, Any, R]]: ...
+    def __call__(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> Callable[P, _Awaited[R]]: ...
     @overload
-    def __call__(self, function: Callable[P, R], /) -> Callable[P, Coroutine[Any, Any, R]]: ...
+    def __call__(self, function: Callable[P, R], /) -> Callable[P, _Awaited[R]]: ...
 
 
 @overload
-def step(function: Callable[P, Coroutine[Any, Any, R]], /) -> Callable[P, Coroutine[Any, Any, R]]: ...
+def step(function: Callable[P, Coroutine[Any, Any, R]], /) -> Callable[P, _Awaited[R]]: ...
 @overload
-def step(function: Callable[P, R], /) -> Callable[P, Coroutine[Any, Any, R]]: ...
+def step(function: Callable[P, R], /) -> Callable[P, _Awaited[R]]: ...
 @overload
 def step(
     *,

@@ -67,7 +67,7 @@ def exactly(value):
     elif isinstance(value, pydantic.BaseModel):
         inside = [exactly(dict(value)), sorted(value.model_fields_set)]
     elif dataclasses.is_dataclass(value) or isinstance(value, msgspec.Struct | Parcel):
-        inside = [exactly(getattr(value, name)) for name in value.__match_args__]
+        inside = [exactly(getattr(value, name)) for name in type(value).__annotations__]
     else:
         inside = repr(value)
     return type(value), inside

@@ -10,6 +10,7 @@ import pydantic
 import pytest
 
 import kit
+from kit.testing import Sandbox
 
 go = kit.Signal("go")
 DEFINERS = {
@@ -43,7 +44,7 @@ async def test_a_new_default_is_filled_in_and_a_renamed_field_blocks(define, ope
     async def finish(id, fields):
         async with open_box([deployed(define(fields))]) as box:
             run = await box.engine.get(id)
-            await run.send(go)
+            await run.send(go, idempotency_key="once")
             return await box.finish(run)
 
     assert await finish("grown", [("name", str), ("size", int, 3)]) == ["a", 3]
@@ -86,9 +87,29 @@ async def test_reading_stored_data_imports_nothing(tmp_path, monkeypatch):
 
     async with kit.Engine(tmp_path / "app.db") as engine:
         run = await engine.get("pay")
-        assert (await run.history())[0].value == {"card": {"number": (4, 2), "kind": "hard"}}
+        assert (await run.history())[0].value == {"card": {"number": [4, 2], "kind": "hard"}}
         assert "Declined: no funds" in (await engine.list())[0].error
         with pytest.raises(ConnectionError, match="no funds") as caught:
             await run.result()
     assert (caught.value.original, caught.value.code) == ("payments_app:Declined", 51)
     assert "payments_app" not in sys.modules
+
+
+@pytest.mark.parametrize("define", DEFINERS.values(), ids=DEFINERS)
+@pytest.mark.parametrize(
+    ("fields", "result"),
+    [([("name", str), ("size", int, 0)], None), ([("name", str)], ["a", None])],
+    ids=["renamed", "removed"],
+)
+async def test_a_renamed_field_never_takes_its_default_in_silence(define, fields, result, sqlite_path):
+    Item = define([("name", str), ("count", int, 0)])
+    async with Sandbox([flow := deployed(Item)], database=sqlite_path) as box:
+        await box.start(flow(Item(name="a", count=0)), id="r")
+    async with Sandbox([deployed(define(fields))], database=sqlite_path) as box:
+        run = await box.engine.get("r")
+        await run.send(go)
+        if result is not None:
+            assert await box.finish(run) == result
+        else:
+            with pytest.raises(kit.RunBlocked, match="'count' of Item is gone and 'size' is new"):
+                await box.finish(run)

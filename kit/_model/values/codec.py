@@ -15,6 +15,7 @@ from .. import limits
 from ..errors import PayloadError
 from . import models, tagged
 from .compare import check_same
+from .renames import check_none_renamed
 from .shapes import SCALARS, Refusal, type_name
 
 _NATIVE, _TAGGED, _JSON, _MEMBER = b"n", b"t", b"j", b"u"
@@ -58,7 +59,7 @@ class Codec:
 
     def decode(self, payload: bytes) -> Any:
         try:
-            return self._decode(payload)
+            return self._decode(payload, self.annotation is not Any)
         except PayloadError:
             raise
         except Exception as error:  # Users' validators may raise anything.
@@ -86,18 +87,25 @@ class Codec:
                 f"{self.subject} does not fit {self.label}: {error}; correct the value or its annotation"
             ) from None
 
-    def _decode(self, payload: bytes) -> Any:
+    def _decode(self, payload: bytes, old: bool = False) -> Any:
+        """An `old` payload may have been written for an earlier version of the annotation."""
         encoding = payload[:1]
         body = payload[1:] if len(payload) < 4096 else memoryview(payload)[1:]
         if encoding == _MEMBER:
             label, inner = tagged.unpack(body)
-            return (self._members[label] if self._members else self)._decode(inner)
+            return (self._members[label] if self._members else self)._decode(inner, old)
         if self._members:
             return self._decode_any_member(payload)
         if encoding == _NATIVE:
-            return self._native.decode(body)
+            value = self._native.decode(body)
+            if old and type(value) not in SCALARS and not _packs_to(value, payload):
+                check_none_renamed(value, tagged.unpack(body))
+            return value
         if encoding == _TAGGED:
-            return msgspec.convert(tagged.unpack(body), self.annotation, dec_hook=models.from_stored)
+            value = msgspec.convert(stored := tagged.unpack(body), self.annotation, dec_hook=models.from_stored)
+            if old:
+                check_none_renamed(value, stored)
+            return value
         if encoding == _JSON:
             return msgspec.json.decode(body, type=self.annotation, dec_hook=models.from_json)
         raise ValueError("the stored bytes are damaged")
@@ -142,6 +150,13 @@ class Codec:
         if len(fitting) != 1:
             raise ValueError(f"it could be {' or '.join(fitting)}" if fitting else "it fits no member")
         return fitting.popitem()[1]
+
+
+def _packs_to(value: Any, payload: bytes) -> bool:
+    try:
+        return _NATIVE + _pack(value) == payload
+    except TypeError:  # Today's type holds something that needs the tagged encoding.
+        return False
 
 
 UNTYPED = Codec(Any, "the value")

@@ -12,7 +12,7 @@ from reprlib import repr as brief
 from typing import Any
 
 from .. import limits
-from .shapes import MODEL_SLOTS, NO_DEFAULT, Refusal, fields_of, is_model, type_name
+from .shapes import MODEL_SLOTS, NO_DEFAULT, SCALARS, Refusal, fields_of, is_model, type_name
 from .tagged import Fields, too_deep
 
 _PLAINLY_EQUAL = frozenset({type(None), bool, int, str, bytes})
@@ -26,7 +26,11 @@ def check_same(given: Any, back: Any, depth: int = 0) -> None:
         if kind is int and type(back) is float and given == back:
             return
         name, other = type_name(kind), "dict" if type(back) is Fields else type_name(type(back))
-        raise Refusal(f"this {name} would come back as {other}; annotate it as {name}, or convert it first")
+        untyped = type(back) in SCALARS or type(back) in (list, dict, Fields)
+        fix = (
+            f"annotate it as {name}, or convert it first" if untyped else f"make it a {other}, or annotate it as {name}"
+        )
+        raise Refusal(f"this {name} would come back as {other}; {fix}")
     if kind in _PLAINLY_EQUAL:
         same = given == back
     elif kind is float or kind is Decimal or kind is complex:
@@ -56,7 +60,10 @@ def check_same(given: Any, back: Any, depth: int = 0) -> None:
     else:
         same = given == back
     if not same:
-        raise Refusal(f"{brief(given)} would come back changed, as {brief(back)}; use plain data instead")
+        shown = f"this {type_name(kind)} would come back changed"
+        if brief(given) != brief(back):  # A secret, for one, shows as asterisks either way.
+            shown = f"{brief(given)} would come back changed, as {brief(back)}"
+        raise Refusal(f"{shown}; use plain data instead")
 
 
 def _check_each(places: Iterable[Any], given: Collection[Any], back: Iterable[Any], step: str, depth: int) -> None:
