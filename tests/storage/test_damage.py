@@ -64,6 +64,28 @@ async def test_a_run_goes_on_once_its_row_is_restored(database, ledger):
         assert await victim.result() == [1, 2]
 
 
+async def test_a_run_whose_details_are_lost_refuses_to_resume_without_them(database, ledger):
+    await two_runs_with_a_signal_waiting(database, ledger)
+    await query(database, DAMAGE["details"][0], RUBBISH)
+    async with worker(database, ledger) as engine:
+        victim = await engine.get("victim")
+        with pytest.raises(kit.Error, match="damaged"):
+            await victim.resume()
+        assert (await victim.info()).status == "blocked"
+
+
+async def test_a_damaged_schedule_stops_no_other_and_can_be_declared_again(open_box, database):
+    async with open_box([collect]) as box:
+        for name in ("victim", "neighbour"):
+            await box.engine.schedule(name, collect(0), every=60)
+        await query(database, "UPDATE kit_schedules SET schedule = ? WHERE name = 'victim'", RUBBISH)
+        await box.advance(60)
+        assert [info.id.partition("@")[0] for info in await box.engine.list()] == ["neighbour"]
+        await box.engine.schedule("victim", collect(0), every=60)
+        await box.advance(60)
+        assert len(await box.engine.list(status="completed")) == 3
+
+
 async def test_a_damaged_result_is_an_error_and_the_history_still_reads(database, ledger):
     async with worker(database, ledger) as engine:
         await engine.run(job(), id="victim")

@@ -1,6 +1,7 @@
 """A fault that may pass pauses work. One that will not is told to everyone at once."""
 
 import asyncio
+import fcntl
 import logging
 import os
 import resource
@@ -89,6 +90,18 @@ async def runs_and_callers_wait(fault, database, ledger):
 
 async def test_another_connection_holds_the_write_lock(database, ledger):
     await runs_and_callers_wait(write_lock_held(database), database, ledger)
+
+
+@asynccontextmanager
+async def sidecar_locked(path):
+    with open(f"{path}-lock") as file:
+        await asyncio.to_thread(fcntl.flock, file, fcntl.LOCK_EX)
+        yield
+
+
+async def test_nothing_is_written_while_another_process_might_checkpoint(sqlite_path, ledger):
+    """A write beside a checkpoint is what SQLite's WAL-reset bug needs."""
+    await runs_and_callers_wait(sidecar_locked(sqlite_path), sqlite_path, ledger)
 
 
 async def fill_the_disk(database, ledger):
