@@ -41,7 +41,7 @@ def work(database: str, ledger: Ledger, name: str) -> None:
 
 async def serve(database: str, ledger: Ledger, name: str) -> None:
     dice, numbers = random.Random(), itertools.count()
-    engine = kit.Engine(database, orders.WORKFLOWS, resources=[ledger, dice], lease=LEASE)
+    engine = kit.Engine(database, **orders.engine_options(ledger, dice), lease=LEASE)
 
     async def customer() -> None:
         while True:
@@ -124,7 +124,7 @@ def wreak_havoc(database: str, ledger: Ledger, server: Server | None, kills: int
 
 
 async def examine(database: str, ledger: Ledger, postgres: bool) -> tuple[orders.Audit, str]:
-    async with kit.Engine(database, orders.WORKFLOWS, resources=[ledger, random.Random()]) as engine:
+    async with kit.Engine(database, **orders.engine_options(ledger, random.Random())) as engine:
         report = await orders.audit(engine, ledger, SECONDS_TO_FINISH)
     if not postgres:
         return report, "; ".join(line for (line,) in await query(database, "PRAGMA integrity_check"))

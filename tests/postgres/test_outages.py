@@ -19,7 +19,7 @@ from .proxy import proxy_for
 async def take_orders_during(trouble, url, ledger):
     """Checks that no caller sees an error, and returns the audit."""
     dice = random.Random(0)
-    a, b = (kit.Engine(url, orders.WORKFLOWS, resources=[ledger, dice]) for _ in "ab")
+    a, b = (kit.Engine(url, **orders.engine_options(ledger, dice)) for _ in "ab")
 
     async def customer(name):
         for n in itertools.takewhile(lambda _: not troubling.done(), itertools.count()):

@@ -83,8 +83,8 @@ class Simulation:
         await self._open_engine()
 
     async def _open_engine(self):
-        options = {"resources": [self.ledger, self._new_dice()], "lease": LEASE, "grace": self._dice.choice([0, 1])}
-        engine = SimulatedEngine(self.disk, self._new_dice(), orders.WORKFLOWS, **options)
+        options = orders.engine_options(self.ledger, self._new_dice())
+        engine = SimulatedEngine(self.disk, self._new_dice(), lease=LEASE, grace=self._dice.choice([0, 1]), **options)
         opened, leave = asyncio.Event(), asyncio.Event()
 
         async def host():

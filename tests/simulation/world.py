@@ -68,7 +68,7 @@ class Disk:
     def __init__(self, connection):
         self.connection = connection
         self.links = []
-        self.failure_rate = 0.0
+        self.failure_rate = 0.02
         self.failed_commits = 0
 
 
@@ -126,8 +126,8 @@ class Link(Sqlite):
 
 
 class SimulatedEngine(kit.Engine):
-    def __init__(self, disk, dice, workflows, **options):
-        super().__init__(MEMORY, workflows, **options)
+    def __init__(self, disk, dice, **options):
+        super().__init__(MEMORY, **options)
         self.link = Link(disk, dice)
         self._dice = dice
 

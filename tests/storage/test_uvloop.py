@@ -22,7 +22,7 @@ async def test_steps_retries_timers_signals_children_and_cancels_work_on_uvloop(
     assert type(asyncio.get_running_loop()).__module__ == "uvloop"
     dice = random.Random(0)
     async with (
-        kit.Engine(database, orders.WORKFLOWS, resources=[ledger, dice]) as engine,
+        kit.Engine(database, **orders.engine_options(ledger, dice)) as engine,
         kit.Engine(database) as client,
     ):
         await asyncio.gather(*(orders.place(str(n), lambda: client, ledger, dice) for n in range(30)))

@@ -41,8 +41,10 @@ async def effect(order_id: str, name: str, after: list[str]) -> str:
 
 
 @kit.workflow
-async def parcel(order_id: str, name: str, after: list[str]) -> str:
-    return await effect(order_id, name, after)
+async def parcel(order_id: str, name: str, after: list[str], token: str | None = None) -> str:
+    if token is None:
+        kit.continue_as_new(parcel(order_id, name, after, await effect(order_id, name, after)))
+    return token
 
 
 @kit.workflow
@@ -68,7 +70,9 @@ async def order(order_id: str) -> Receipt:
     return receipt
 
 
-WORKFLOWS = [order, parcel]
+def engine_options(ledger, dice):
+    queues = [kit.RunQueue("limited", concurrency=2, per_key=2)]
+    return {"workflows": [order, parcel], "queues": queues, "resources": [ledger, dice]}
 
 
 async def place(order_id, pick_engine, ledger, dice):
@@ -79,10 +83,15 @@ async def place(order_id, pick_engine, ledger, dice):
         return await pick_engine().get(order_id)
 
     ledger.note("asked", order_id, "start")
-    await pick_engine().start(order(order_id), id=order_id)
+    routing = {"queue": "limited", "queue_key": dice.choice("abcdefgh")} if dice.random() < 0.2 else {}
+    await pick_engine().start(order(order_id), id=order_id, **routing)
     ledger.note("acknowledged", order_id, "start")
     ending = dice.choice([[NO_MORE]] * 4 + [["cancel"], [NO_MORE, "cancel"]])
     for action in [*range(dice.randint(0, 4)), *ending]:
+        if dice.random() < 0.1:
+            with suppress(kit.RunClosed):
+                await (await soon()).pause()
+                await (await soon()).resume()
         run = await soon()
         ledger.note("asked", order_id, action)
         await (run.cancel() if action == "cancel" else run.send(item, action))
@@ -139,10 +148,11 @@ def _by_order(ledger, kind):
 
 
 async def _all_closed(engine, report):
-    while open_runs := await engine.list([status for status in kit.Status if not status.closed]):
+    while open_runs := await engine.list([status for status in kit.Status if not status.closed], limit=10_000):
         for info in open_runs:
-            if info.status is kit.Status.BLOCKED and "its process died" in info.error:
-                report.blamed += 1
+            blamed = info.status is kit.Status.BLOCKED and "its process died" in info.error
+            report.blamed += blamed
+            if blamed or info.status is kit.Status.PAUSED:
                 await (await engine.get(info.id)).resume()
         await asyncio.sleep(0.2)
 
