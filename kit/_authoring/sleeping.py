@@ -1,6 +1,7 @@
 """Durable timers."""
 
 import asyncio
+from contextvars import copy_context
 from datetime import UTC, datetime
 
 from .._model.records import derive
@@ -33,7 +34,7 @@ async def sleep_until(when: datetime) -> None:
 
 async def _timer(execution: Execution, due: int) -> None:
     fired = execution.loop.create_future()
-    timer = execution.start_timer(due / SECOND, "sleep", Handle(release, (fired,), None), wall_due=due)
+    timer = execution.start_timer(due / SECOND, "sleep", Handle(release, (fired,), copy_context()), wall_due=due)
     try:
         await fired
     finally:

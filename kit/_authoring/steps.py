@@ -63,6 +63,8 @@ class Step:
 
 
 class StepCall(Deferred[Any]):
+    __slots__ = ("_execution", "_values", "step")
+
     def __init__(self, step: Step, args: Any, kwargs: dict[str, Any], execution: Execution | None) -> None:
         self._values: dict[str, Any] | None = step.signature.bind(args, kwargs)
         self._execution = execution
@@ -83,7 +85,7 @@ class StepCall(Deferred[Any]):
         execution = current_execution()
         if execution is None:
             raise UsageError(f"this call of {self.step.name}() belongs to a workflow, and only it can await it")
-        return (yield from execution.refuse() if execution.loop.is_closed() else self.issue(execution).future)
+        return (execution.refuse() if execution.loop.closed else self.issue(execution).future).__await__()
 
     async def perform(self) -> Any:
         return await self

@@ -3,23 +3,23 @@
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
+
 from .._model.records import Issued
 from .._model.values.codec import Codec
 from .tasks import Branch, PatientFuture
 
 
-class Pending:
+class Pending(msgspec.Struct, eq=False):
     """`future` gets the value, decoded by `codec`. For `kit.start`, `linked` is settled before that."""
 
+    issued: Issued
+    branch: Branch
+    future: PatientFuture[Any]
+    codec: Codec | None
     linked: PatientFuture[None] | None = None
-    own = True
-    stopping = False
-
-    def __init__(self, issued: Issued, branch: Branch, future: PatientFuture[Any], codec: Codec | None) -> None:
-        self.issued = issued
-        self.branch = branch
-        self.future = future
-        self.codec = codec
+    own: bool = True
+    stopping: bool = False
 
     def describe(self) -> str:
         return describe(self.issued)
@@ -28,9 +28,11 @@ class Pending:
 class PendingStep(Pending):
     """`definition` and `arguments` are for whoever executes the step; the core does not look at them."""
 
-    definition: Any
-    arguments: dict[str, Any]
-    attempts = first_began = retry_at = 0
+    definition: Any = None
+    arguments: dict[str, Any] = {}
+    attempts: int = 0
+    first_began: int = 0
+    retry_at: int = 0
 
     def forget_attempts(self) -> None:
         self.attempts = self.first_began = self.retry_at = 0

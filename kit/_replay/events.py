@@ -14,6 +14,8 @@ from .tasks import Branch
 if TYPE_CHECKING:
     from .execution import Execution
 
+_COMPLETED = Status.COMPLETED  # Looking up an enum's member is slow on 3.11.
+
 
 def _created(execution: "Execution", event: records.Created) -> None:
     execution.created, execution.seed = event, event.seed
@@ -30,7 +32,7 @@ def _started(execution: "Execution", event: records.Started) -> None:
 def _done(execution: "Execution", event: records.Done) -> None:
     pending = _pending(execution, event.call)
     ending = event.ending
-    if ending.status is Status.COMPLETED:
+    if ending.status is _COMPLETED:
         pending.future.settle(pending.codec.decode(ending.value) if pending.codec else None)
     elif not pending.future.done():
         error = failures.error_of(ending, pending.issued.target)

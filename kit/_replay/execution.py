@@ -98,22 +98,19 @@ class Execution:
     def behind(self) -> bool:
         return bool(self._script) or self.recorded is not None
 
-    @property
-    def in_turn(self) -> bool:
-        return self._turn is not None
-
     def replay(self, budget: int) -> bool:
         """Replay for about `budget` callbacks. Returns whether it has caught up."""
-        stop = self.loop.callbacks_run + budget
+        stop, script = self.loop.callbacks_run + budget, self._script
         with self.loop:
-            while self.recorded is not None or self._script:
-                if self.recorded is None:
-                    self.seq, self.recorded = self._script.popleft()
-                    self._begin(self.recorded)
+            while (turn := self.recorded) is not None or script:
+                if turn is None:
+                    self.seq, turn = script.popleft()
+                    self.recorded = turn
+                    self._begin(turn)
                 if not self._run(stop):
                     return False
-                if self._issued != self.recorded.calls or (self.ending is not None) != self.recorded.ended:
-                    divergence.check(self, self.recorded, self._issued)
+                if self._issued != turn.calls or (self.ending is not None) != turn.ended:
+                    divergence.check(self, turn, self._issued)
                 self.recorded = None
         self._answered.clear()
         return True

@@ -61,7 +61,7 @@ def as_completed_input(caller: FrameType) -> Iterable[Any] | None:
 
 def wait_input(frame: FrameType) -> Iterable[asyncio.Future[Any]]:
     """What was passed to `wait`, if that is the caller. It does not check which loop they belong to."""
-    return frame.f_locals["fs"] if frame.f_code is _WAIT else ()  # type: ignore[no-any-return]
+    return frame.f_locals["fs"] if frame.f_code is _WAIT else ()
 
 
 def is_sleep(frame: FrameType) -> bool:

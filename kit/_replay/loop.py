@@ -5,7 +5,6 @@ The order in which it runs callbacks decides how histories replay, so that order
 
 import asyncio
 import atexit
-import contextvars
 import ctypes
 import math
 import sys
@@ -13,8 +12,11 @@ import threading
 import traceback
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Collection
+from contextvars import Context, copy_context
 from types import FrameType, MethodType
 from typing import Any, NoReturn, Protocol
+
+import msgspec
 
 from .._model.errors import UsageError
 from . import hooks, stacks
@@ -25,14 +27,11 @@ _live: set["Loop"] = set()
 """Keeps runs from the garbage collector, which would run their `finally` blocks outside any run."""
 
 
-class Handle:
-    __slots__ = ("args", "callback", "context", "live")
-
-    def __init__(self, callback: Callable[..., object], args: Any, context: contextvars.Context | None) -> None:
-        self.callback = callback
-        self.args = args
-        self.context = contextvars.copy_context() if context is None else context
-        self.live = True
+class Handle(msgspec.Struct, eq=False):
+    callback: Callable[..., object]
+    args: tuple[Any, ...]
+    context: Context
+    live: bool = True
 
     def cancel(self) -> None:
         self.live = False
@@ -75,7 +74,7 @@ class Loop(asyncio.AbstractEventLoop):
         self._unstarted: list[Any] = []
         self._no_task = Branch("c", 0)
         self._outside: tuple[Any, Any, Any, asyncio.Task[Any] | None] | None = None
-        self._closed = False
+        self.closed = False
         _live.add(self)
 
     # Driving
@@ -147,9 +146,9 @@ class Loop(asyncio.AbstractEventLoop):
 
     def close(self) -> None:
         """Unwind every task. One that will not end is left suspended, and is never finalised."""
-        if self._closed:
+        if self.closed:
             return
-        self._closed = True
+        self.closed = True
         if self.tasks or self._generators:
             with self:
                 for _ in range(100):
@@ -165,8 +164,8 @@ class Loop(asyncio.AbstractEventLoop):
 
     # What asyncio and anyio call
 
-    def call_soon(self, callback: Any, *args: Any, context: contextvars.Context | None = None) -> Any:  # type: ignore[override]
-        handle = Handle(callback, args, context)
+    def call_soon(self, callback: Any, *args: Any, context: Context | None = None) -> Any:  # type: ignore[override]
+        handle = Handle(callback, args, copy_context() if context is None else context)
         if self._outside is None:
             self._intruded()
         elif args and type(callback) is MethodType and hooks.is_anyio_poll(callback):
@@ -179,22 +178,23 @@ class Loop(asyncio.AbstractEventLoop):
         if hooks.running_loop() is self:
             return self.call_soon(callback, *args, context=context)
         self._intruded()
-        return Handle(callback, args, context)
+        return Handle(callback, args, Context(), live=False)
 
     def _intruded(self) -> None:
-        if (owner := self.owner) is not None and not self._closed:
+        if (owner := self.owner) is not None and not self.closed:
             owner.intruded()
 
     def call_later(self, delay: float, callback: Any, *args: Any, context: Any = None) -> Any:  # type: ignore[override]
         name = "sleep" if hooks.is_sleep(sys._getframe(1)) else "deadline"
-        return self._start_timer(self.now + delay, name, Handle(callback, args, context))
+        return self._start_timer(self.now + delay, name, callback, args, context)
 
     def call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> Any:  # type: ignore[override]
-        return self._start_timer(when, "deadline", Handle(callback, args, context))
+        return self._start_timer(when, "deadline", callback, args, context)
 
-    def _start_timer(self, when: float, name: str, handle: Handle) -> Any:
+    def _start_timer(self, when: float, name: str, callback: Any, args: Any, context: Context | None) -> Any:
         if math.isnan(when):
             raise UsageError("a delay or deadline cannot be NaN")
+        handle = Handle(callback, args, copy_context() if context is None else context)
         return handle if self.owner is None else self.owner.start_timer(when, name, handle)
 
     def create_future(self) -> asyncio.Future[Any]:
@@ -258,7 +258,7 @@ class Loop(asyncio.AbstractEventLoop):
         return self._outside is not None
 
     def is_closed(self) -> bool:
-        return self._closed
+        return self.closed
 
     def get_debug(self) -> bool:
         if (caller := sys._getframe(1)).f_code is hooks.GATHERING_INIT:

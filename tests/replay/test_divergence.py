@@ -204,9 +204,9 @@ async def test_a_workflow_that_never_waits_blocks_and_holds_up_no_other():
     async def healthy():
         return await echo("done")
 
-    async with kit.Engine(":memory:", [spinner, healthy]) as engine:
-        run = await engine.start(spinner())
-        assert await engine.run(healthy()) == "done"
+    async with Sandbox([spinner, healthy]) as box:
+        run = await box.engine.start(spinner())
+        assert await box.engine.run(healthy()) == "done"
         assert (await run.info()).status != "blocked"
         with pytest.raises(kit.RunBlocked, match="spins without ever waiting") as caught:
             await run.result()

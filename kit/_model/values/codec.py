@@ -91,16 +91,16 @@ class Codec:
         """An `old` payload may have been written for an earlier version of the annotation."""
         encoding = payload[:1]
         body = payload[1:] if len(payload) < 4096 else memoryview(payload)[1:]
+        if encoding == _NATIVE and not self._members:
+            value = self._native.decode(body)
+            if old and type(value) not in SCALARS and not _packs_to(value, payload):
+                check_none_renamed(value, tagged.unpack(body))
+            return value
         if encoding == _MEMBER:
             label, inner = tagged.unpack(body)
             return (self._members[label] if self._members else self)._decode(inner, old)
         if self._members:
             return self._decode_any_member(payload)
-        if encoding == _NATIVE:
-            value = self._native.decode(body)
-            if old and type(value) not in SCALARS and not _packs_to(value, payload):
-                check_none_renamed(value, tagged.unpack(body))
-            return value
         if encoding == _TAGGED:
             value = msgspec.convert(stored := tagged.unpack(body), self.annotation, dec_hook=models.from_stored)
             if old:

@@ -28,18 +28,15 @@ _pack_sorted = msgspec.msgpack.Encoder(order="deterministic").encode
 _blank = blake2b(digest_size=12, person=_VERSION)
 
 
-class Arguments:
+class Arguments(msgspec.Struct, eq=False):
     """A call's arguments, by name. Those that hold no data, such as a client, count by their type."""
 
-    __slots__ = ("_as_is", "_defaults", "_receiver", "has_opaque", "values")
-
-    def __init__(self, values: dict[str, Any], defaults: dict[str, Any], receiver: str | None = None) -> None:
-        self.values = values
-        self.has_opaque = False
-        """Whether the fingerprint, once taken, counted anything by its type alone."""
-        self._defaults = defaults
-        self._receiver = receiver
-        self._as_is = SCALARS
+    values: dict[str, Any]
+    _defaults: dict[str, Any]
+    _receiver: str | None = None
+    has_opaque: bool = False
+    """Whether the fingerprint, once taken, counted anything by its type alone."""
+    _as_is: frozenset[type] = SCALARS
 
     @property
     def fingerprint(self) -> bytes:
