@@ -194,20 +194,22 @@ async def test_a_patch_can_be_removed_once_its_old_branch_is_unused():
         assert await box.finish(run) == "first"
 
 
-async def test_a_workflow_that_never_waits_blocks_and_holds_up_no_other():
+async def test_a_workflow_that_never_waits_blocks_and_shares_the_hosts_loop_meanwhile():
+    spins = 0
+
     @kit.workflow
     async def spinner():
+        nonlocal spins
         while True:
+            spins += 1
             await asyncio.sleep(0)  # here
 
-    @kit.workflow
-    async def healthy():
-        return await echo("done")
-
-    async with Sandbox([spinner, healthy]) as box:
-        run = await box.engine.start(spinner())
-        assert await box.engine.run(healthy()) == "done"
-        assert (await run.info()).status != "blocked"
+    async with kit.Engine(":memory:", [spinner]) as engine:
+        result, seen_by_host = asyncio.create_task(engine.run(spinner())), set()
+        while not result.done():
+            seen_by_host.add(spins)
+            await asyncio.sleep(0)
         with pytest.raises(kit.RunBlocked, match="spins without ever waiting") as caught:
-            await run.result()
-        assert marked_line(spinner.function) in str(caught.value)
+            await result
+    assert marked_line(spinner.function) in str(caught.value)
+    assert len(seen_by_host) > 100

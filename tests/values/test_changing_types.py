@@ -113,3 +113,30 @@ async def test_a_renamed_field_never_takes_its_default_in_silence(define, fields
         else:
             with pytest.raises(kit.RunBlocked, match="'count' of Item is gone and 'size' is new"):
                 await box.finish(run)
+
+
+@pytest.mark.parametrize(
+    "define",
+    [*DEFINERS.values(), lambda fields: msgspec.defstruct("Item", fields, omit_defaults=True)],
+    ids=[*DEFINERS, "omit_defaults"],
+)
+async def test_a_stored_field_keeps_its_value_when_its_default_changes(define, sqlite_path):
+    def with_default(size):
+        Item = define([("size", int, size)])
+
+        @kit.step
+        async def load() -> dict[str, list[Item]]:
+            return {"items": [Item()]}
+
+        @kit.workflow
+        async def flow() -> int:
+            loaded = await load()
+            await kit.sleep(1)
+            return loaded["items"][0].size
+
+        return flow
+
+    async with Sandbox([flow := with_default(5)], database=sqlite_path) as box:
+        await box.start(flow(), id="r")
+    async with Sandbox([with_default(10)], database=sqlite_path) as box:
+        assert await box.finish(await box.engine.get("r")) == 5

@@ -16,7 +16,7 @@ from ..errors import PayloadError
 from . import models, tagged
 from .compare import check_same
 from .renames import check_none_renamed
-from .shapes import SCALARS, Refusal, type_name
+from .shapes import SCALARS, Refusal, omits_defaults, type_name
 
 _NATIVE, _TAGGED, _JSON, _MEMBER = b"n", b"t", b"j", b"u"
 _pack = msgspec.msgpack.Encoder().encode
@@ -69,6 +69,8 @@ class Codec:
         if self._members:
             return self._encode_member(value)
         try:
+            if self._omits_defaults:
+                raise Refusal("a field that is left out would change with its default")
             payload, back = _NATIVE + _pack(value), value
             if type(value) not in self._trusted:
                 check_same(value, back := self._decode(payload))
@@ -116,6 +118,10 @@ class Codec:
             return msgspec.msgpack.Decoder(self.annotation, dec_hook=models.from_stored)
         except (TypeError, NameError) as error:
             raise PayloadError(f"{self.subject} has an annotation that msgspec cannot use: {error}") from None
+
+    @cached_property
+    def _omits_defaults(self) -> bool:
+        return omits_defaults(self.annotation)
 
     @cached_property
     def _members(self) -> "dict[str, Codec]":

@@ -64,5 +64,20 @@ def _field(name: str, stored_name: str, default: Any, factory: Callable[[], Any]
     return Field(name, stored_name, default)
 
 
+def omits_defaults(annotation: Any) -> bool:
+    """Whether the annotation holds, at any depth, a Struct with `omit_defaults=True`."""
+    parts: list[Any] = [msgspec.inspect.type_info(annotation)]
+    seen = set()
+    for part in parts:
+        if isinstance(part, msgspec.inspect.StructType) and part.cls.__struct_config__.omit_defaults:
+            return True
+        if isinstance(part, tuple):
+            parts += part
+        elif isinstance(part, msgspec.inspect.Type | msgspec.inspect.Field) and id(part) not in seen:
+            seen.add(id(part))
+            parts += msgspec.structs.astuple(part)
+    return False
+
+
 def type_name(kind: Any) -> str:
     return kind.__name__ if type(kind) is type or hasattr(kind, "__mro__") else repr(kind)
