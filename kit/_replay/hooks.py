@@ -50,6 +50,10 @@ def is_wait_for(caller: FrameType) -> bool:
     return caller.f_code.co_name == "wait_for"
 
 
+def is_wait_fors_own(frame: FrameType) -> bool:
+    return frame.f_globals is _TASKS_MODULE and frame.f_code.co_name in ("wait_for", "_cancel_and_wait")
+
+
 def as_completed_input(caller: FrameType) -> Iterable[Any] | None:
     """What was passed to `as_completed`, if that is the caller."""
     if caller.f_code.co_qualname == "as_completed":

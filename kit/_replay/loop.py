@@ -11,7 +11,8 @@ import sys
 import threading
 import traceback
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Collection
+from collections.abc import AsyncGenerator, Callable, Collection, Iterator
+from contextlib import contextmanager
 from contextvars import Context, copy_context
 from types import FrameType, MethodType
 from typing import Any, NoReturn, Protocol
@@ -20,6 +21,7 @@ import msgspec
 
 from .._model.errors import UsageError
 from . import hooks, stacks
+from .inlining import InlineTask, Relay, jumps_the_queue
 from .scopes import Scopes
 from .tasks import Branch, Deferred, Future, GatheringFuture, Task
 
@@ -72,6 +74,7 @@ class Loop(asyncio.AbstractEventLoop):
         self._generators: list[AsyncGenerator[Any, Any]] = []
         self._prune_generators_at = 64
         self._unstarted: list[Any] = []
+        self._inlines = False
         self._no_task = Branch("c", 0)
         self._outside: tuple[Any, Any, Any, asyncio.Task[Any] | None] | None = None
         self.closed = False
@@ -119,9 +122,15 @@ class Loop(asyncio.AbstractEventLoop):
         if self.scopes.wakeups:
             self.scopes.release_wakeups()
 
+    @contextmanager
+    def jumping_the_queue(self) -> Iterator[None]:
+        before = len(self._ready)
+        yield
+        self._ready.rotate(len(self._ready) - before)
+
     def branch(self) -> Branch:
         task = hooks.current_task(self)
-        if type(task) is Task:
+        if isinstance(task, Task):
             return task.branch
         if task is None:
             return self._no_task
@@ -170,6 +179,8 @@ class Loop(asyncio.AbstractEventLoop):
             self._intruded()
         elif args and type(callback) is MethodType and hooks.is_anyio_poll(callback):
             self.scopes.add_poll(handle)
+        elif self._inlines and args and jumps_the_queue(args[0]):
+            self._ready.appendleft(handle)
         else:
             self._ready.append(handle)
         return handle
@@ -203,6 +214,9 @@ class Loop(asyncio.AbstractEventLoop):
             raise misuse("a thread's future")
         if any(future.get_loop() is not self for future in hooks.wait_input(caller)):
             raise misuse("a future of another event loop")
+        if hooks.is_wait_fors_own(caller):
+            self._inlines = True
+            return Relay(loop=self)
         if hooks.keeps_future_private(caller):
             return asyncio.Future(loop=self)
         future: Future[Any] = Future(loop=self)
@@ -213,14 +227,17 @@ class Loop(asyncio.AbstractEventLoop):
         caller = hooks.asyncio_caller(sys._getframe(1))
         if caller is not None and hooks.is_wait_for(caller):
             # Later Pythons use no task here, so this one counts as its caller.
-            return self.start_task(coro, self.branch(), name, context)
+            with self.jumping_the_queue():
+                return self.start_task(coro, self.branch(), name, context, InlineTask)
         if caller is not None:
             coro = self._in_given_order(coro, caller)
         return self.start_task(coro, self.branch().spawn(), name, context)
 
-    def start_task(self, coro: Any, branch: Branch, name: Any = None, context: Any = None) -> Task[Any]:
+    def start_task(
+        self, coro: Any, branch: Branch, name: Any = None, context: Any = None, kind: type[Task[Any]] = Task
+    ) -> Task[Any]:
         coro = coro.coroutine() if isinstance(coro, Deferred) else coro
-        task: Task[Any] = Task(coro, branch, loop=self, name=name or f"Task-{branch.path}", context=context)
+        task = kind(coro, branch, loop=self, name=name or f"Task-{branch.path}", context=context)
         if branch.task is None:
             branch.task = task
         self.tasks[task] = None

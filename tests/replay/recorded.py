@@ -31,7 +31,7 @@ async def alloc() -> int:
 
 @kit.workflow
 async def wait_for_beside_a_bare_call():
-    """3.11 gives `wait_for` a task of its own, so there the second call is made first."""
+    """3.11 gives `wait_for` a task of its own, which must not change who gets which result."""
     return await asyncio.gather(asyncio.wait_for(alloc(), 60), alloc())
 
 
@@ -44,6 +44,29 @@ async def draws_under_wait_for():
         return [await asyncio.wait_for(asyncio.wait_for(draw(), 60), 90), await draw()]
 
     return await asyncio.gather(branch(), draw(), branch())
+
+
+@kit.workflow
+async def order_around_wait_for():
+    log, ready = [], asyncio.Event()
+
+    async def noting(name, awaitable):
+        log.append(f"{name} began")
+        try:
+            await awaitable
+        finally:
+            log.append(f"{name} ended")
+
+    def pair(wait):
+        return noting("outer", asyncio.wait_for(noting("inner", wait()), 60)), noting("bare", wait())
+
+    asyncio.get_running_loop().call_later(1, ready.set)
+    await asyncio.gather(*pair(ready.wait))
+    cancelled = asyncio.gather(*pair(asyncio.Event().wait), return_exceptions=True)
+    await asyncio.sleep(1)
+    cancelled.cancel()
+    await asyncio.gather(cancelled, return_exceptions=True)
+    return log
 
 
 @kit.workflow
@@ -118,6 +141,7 @@ async def children_and_values():
 WORKFLOWS = [
     wait_for_beside_a_bare_call,
     draws_under_wait_for,
+    order_around_wait_for,
     timeouts,
     set_orders,
     groups_and_locks,
