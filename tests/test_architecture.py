@@ -64,7 +64,11 @@ def test_imports_point_one_way(layer):
 def test_the_replay_core_has_no_io_and_no_clock():
     for path, tree in modules("_replay"):
         # That one works out which files are the user's, from the paths of the others.
-        allowed = WITHOUT_IO | {"kit", "heapq", "msgspec"} | ({"anyio", "os", "sysconfig"} if path.name == "stacks.py" else set())
+        allowed = (
+            WITHOUT_IO
+            | {"kit", "heapq", "msgspec"}
+            | ({"anyio", "os", "sysconfig"} if path.name == "stacks.py" else set())
+        )
         assert {name.partition(".")[0] for name in imports(path, tree)} <= allowed, path
         assert not {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} & {"open", "print"}, path
         assert not any(isinstance(node, ast.Await) for node in ast.walk(tree)), path

@@ -150,7 +150,7 @@ class Committer:
                     job.done(result, changes)
                 elif job.future is not None and not job.future.done():
                     (job.future.set_exception if isinstance(result, Error) else job.future.set_result)(result)
-            self._on_commit(changes, time.perf_counter() - began)
+            self._on_commit(changes, began)
             return
 
     async def _apply(self, jobs: list[Job], claimant: Claimant | None, sql: Sql) -> tuple[list[Any], Changes]:

@@ -82,6 +82,11 @@ class Crew:
             else:
                 self.attempts[id] = Attempt(self._bench, self, step)
 
+    def recall_unbegun(self) -> None:
+        """Take back the attempts that still wait for a slot or a thread. Their steps count as changed again."""
+        for attempt in [it for it in self.attempts.values() if it.began is None]:
+            attempt.abandon()
+
     def reported(self, call: str) -> None:
         self._unreported.discard(call)
 
@@ -108,7 +113,7 @@ class Crew:
         id = attempt.pending.issued.id
         if self._foreman is not None and self.attempts.pop(id, None) is not None:
             if id not in self._unreported and id in self._execution.pending:
-                self._execution.changed_steps[id] = attempt.pending  # Its retry waited for its thread.
+                self._execution.changed_steps[id] = attempt.pending  # It was recalled, or its retry waited for it.
             self._foreman.wake()
 
     def publish(self, feed: str, value: bytes, attempt: int) -> None:

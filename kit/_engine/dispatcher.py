@@ -53,6 +53,8 @@ class Dispatcher:
                 self._expect(row.queue, changes.now if row.gate == Gate.READY else row.wake_at)
             if queue.concurrency is not None:  # It may have freed a slot.
                 self._expect(row.queue, changes.now)
+        for queue in queues.values() if changes.deleted else ():  # It may have closed in the same transaction.
+            self._expect(queue.name, changes.now if queue.limited else None)
         self._expect(None, changes.schedule_due)
         if self._due:
             self.dispatch()
@@ -84,7 +86,7 @@ class Dispatcher:
     def _claimed(self, queue: str, outlook: claims.Outlook, changes: Changes) -> None:
         self.backlog = {lane for lane in self.backlog if lane[0] != queue} | {(queue, w) for w in outlook.backlog}
         self._expect(queue, outlook.due)
-        if outlook.claimed or outlook.due is None or outlook.due > changes.now:
+        if outlook.progressed or outlook.due is None or outlook.due > changes.now:
             self._in_flight.discard(queue)
         else:  # Another engine has the rows locked, or this one is full.
             self._worker.environment.call_unhurriedly(partial(self._look_again, queue))

@@ -16,6 +16,7 @@ from .._model.effects import Reply
 from .._model.errors import PayloadError
 from .._model.records import Done, Resumed, Retrying, SetAside, Started, Turn, encode
 from .._model.values import failures
+from .._replay.calls import PendingStep
 from .._replay.divergence import Blocked
 from .._replay.execution import Execution
 from .._store import reads, turns
@@ -23,7 +24,7 @@ from .._store.engines import SUSPECT_AFTER
 from .._store.rows import Mail, RunRow
 from .._store.seam import Sql
 from .._store.transaction import Changes
-from .._store.turns import Advance, Park, Renew
+from .._store.turns import Advance, Close, Park, Renew
 from .agenda import Agenda, screened
 from .committer import Job
 from .crew import Crew
@@ -82,8 +83,12 @@ class Resident:
         if self._delivering and not self._delivering.seq and isinstance(self._delivering.event, Done | Retrying):
             self._agenda.outcomes.appendleft(self._delivering)
         self._delivering = None
+        self.start_nothing_more()
         self.execution.unload()
         self.wake()
+
+    def start_nothing_more(self) -> None:
+        self._crew.recall_unbegun()
 
     def drop(self) -> None:
         """Let go of the run, with no durable effect."""
@@ -112,20 +117,30 @@ class Resident:
             agenda.mailbox.add_consecutive(changes.mail.get(row.pk, ()))
         agenda.horizon, agenda.suspended = changes.now, row.details.suspended
         if self.owned and (changed or claimed):
+            if row.halted:
+                self.start_nothing_more()
             self.wake()
         return True
 
     def _claimed(self, row: RunRow, changes: Changes) -> None:
         if row.epoch != self._epoch + 1:  # Another engine may have had it meanwhile.
-            self._agenda.mailbox = Mailbox()
             self._needs_journal, self._catching_up_to = True, changes.now
+            if self._epoch >= 0:
+                self._forget_all_but_the_turns(row)
         if not self.execution.length and (first := changes.first_turns.get(row.seed)):
             self.execution.load([first])
             self._needs_journal, self._catching_up_to = False, None
         self._epoch, self.owned = row.epoch, True
         self._worker.activated(self)
 
-    def _committed(self, then: object, row: RunRow | None, changes: Changes) -> None:
+    def _forget_all_but_the_turns(self, row: RunRow) -> None:
+        self._crew.dismiss()
+        self._agenda = Agenda(Mailbox())
+        self._crew = Crew(self._worker.bench, row, self.execution, self._agenda, self)
+        steps = {id: call for id, call in self.execution.pending.items() if isinstance(call, PendingStep)}
+        self.execution.changed_steps |= steps
+
+    def _committed(self, then: Park | Close | Renew | None, row: RunRow | None, changes: Changes) -> None:
         self._busy = False
         if self._gone:
             return
@@ -138,7 +153,6 @@ class Resident:
         if type(then) is Renew:
             # Its unread signals stay, so that a deep inbox is not read again for each continuation.
             self._unload()
-            self._agenda.mailbox.add_consecutive(changes.mail.get(row.pk, ()))
             self._agenda.mailbox.events.clear()
             self._begin_history(row, self._agenda.mailbox)
         crew = self._crew
@@ -151,7 +165,7 @@ class Resident:
             if self._wants_visit or crew.approved or not crew.attempts:
                 self.wake()
 
-    def _is_worth_keeping(self, then: object, row: RunRow) -> bool:
+    def _is_worth_keeping(self, then: Park | Close | Renew | None, row: RunRow) -> bool:
         if row.closed_at is not None or (self._void and then is not None):
             return False
         return type(then) is not Renew or (not then.unread and row.workflow in self._worker.workflows)
@@ -286,7 +300,7 @@ class Resident:
         return self._advance
 
     def _commit(self, now: int) -> None:
-        advance, crew, worker = self._advance or self._next_advance(), self._crew, self._worker
+        advance, crew, worker = self._next_advance(), self._crew, self._worker
         self._advance = None
         if crew.published and (self._wants_commit or not crew.attempts):
             advance.effects = [*advance.effects, *crew.take_published()]

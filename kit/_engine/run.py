@@ -155,15 +155,11 @@ class Run(Generic[R_co]):
         woken = False
         while True:
             row, ending, mark = tracker.row, tracker.ending, (tracker.changes, tracker.foreign_changes)
-            # Another engine may just have resumed a run that this one saw fail or block.
-            doubtful = row is not None and (row.closed_at is not None or row.status is Status.BLOCKED)
-            if (
-                doubtful
-                and ending is not None
-                and (woken or (ending.status is Status.COMPLETED and mark == watch.mark(tracker)))
-            ):
-                doubtful = False
-            if row is None or doubtful:
+            if ending is not None:  # Since this engine saw it close, another may have resumed or replaced it.
+                trusted = woken or (ending.status is Status.COMPLETED and mark == watch.mark(tracker))
+            else:  # If an open row is out of date, the wait below finds out.
+                trusted = row is not None and row.closed_at is None and row.status is not Status.BLOCKED
+            if row is None or not trusted:
                 mark = watch.mark(tracker)
                 row, ending = await self._read("run.result()", reads.run_and_ending)
             if ending is not None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import os
 import time
 from collections.abc import Callable
@@ -47,6 +48,7 @@ class Session:
         self.on_commit: Callable[[Changes], None] = lambda _: None
         self._retention: Retention | None = None
         self._loop = asyncio.get_running_loop()
+        self._foreign_change_at = -math.inf
         self._pid = os.getpid()
         self._closing, self._changed = asyncio.Event(), asyncio.Event()
         self._tasks: TaskGroup
@@ -146,7 +148,7 @@ class Session:
 
     async def _drain(self) -> None:
         if (worker := self.worker) is not None:
-            worker.stopping = True
+            worker.begin_stopping()
             await _until(lambda: worker.drained, self.settings.grace / SECOND)
             await _until(lambda: worker.stored, _LAST_WRITES_SECONDS)
             worker.abort()
@@ -172,7 +174,8 @@ class Session:
         await engines.retire(tx, engine)
         await tx.flush()
 
-    def _committed(self, changes: Changes, seconds: float) -> None:
+    def _committed(self, changes: Changes, began: float) -> None:
+        overtaken = self._foreign_change_at >= began
         if changes.endings or changes.blocked:
             log_outcomes(changes, self.watch.is_awaited)
             if self._retention is not None:
@@ -182,10 +185,13 @@ class Session:
         if changes.rows or changes.deleted:
             self.watch.observe(changes)
             self._changed.set()
-        self.telemetry.committed(changes, seconds)
+        self.telemetry.committed(changes, time.perf_counter() - began)
         self.on_commit(changes)
+        if changes.rows and overtaken:  # That change may be the later one, though it was heard of first.
+            self._foreign_change()
 
     def _foreign_change(self) -> None:
+        self._foreign_change_at = time.perf_counter()
         self.watch.notice_foreign_change()
         self._changed.set()
         if self.worker is not None:

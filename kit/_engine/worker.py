@@ -94,6 +94,11 @@ class Worker:
     def drained(self) -> bool:
         return self.stored and all(attempt.ended for attempt in self.bench.attempts)
 
+    def begin_stopping(self) -> None:
+        self.stopping = True
+        for resident in self._residents.values():
+            resident.start_nothing_more()
+
     def abort(self) -> None:
         """Forget everything at once. Nothing more is written."""
         self.stopping = self._aborted = True
@@ -164,12 +169,16 @@ class Worker:
 
     def has_room(self) -> bool:
         backlog = len(self._ready) + self._loading + self.committer.backlog
-        return backlog < _SHORT_BACKLOG and len(self._residents) - len(self._parked) < MOST_OWNED
+        return backlog < _SHORT_BACKLOG and self._free > 0
+
+    @property
+    def _free(self) -> int:
+        return MOST_OWNED - len(self._residents) + len(self._parked)
 
     def _claimant(self) -> Claimant | None:
         if self.stopping:
             return None
-        free = MOST_OWNED - len(self._residents) + len(self._parked)
+        free = self._free
         room = min(free, _EAGER_CLAIMS - len(self._ready))
         return Claimant(self.id, self._home_queues, self.queues, self._dispatcher.backlog, room, free - _KEPT_FOR_WAKES)
 

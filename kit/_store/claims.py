@@ -43,7 +43,7 @@ class Outlook(msgspec.Struct):
 
     due: int | None
     backlog: list[str]
-    claimed: int = 0
+    progressed: bool = False
 
 
 async def survey(sql: Sql, queue: str, workflows: list[str]) -> list[Lane]:
@@ -73,22 +73,23 @@ async def claim(tx: Transaction, queue: RunQueue, workflows: list[str], most: in
     await tx.flush()
     lanes = await survey(tx.sql, queue.name, workflows)
     candidates = await _candidates(tx, queue, lanes, room, min(claimant.fresh_room, rate.left)) if room > 0 else []
-    claimed, fresh = 0, []
+    claimed = 0
+    fresh: dict[int, str] = {}
     for row in sorted(candidates, key=_urgency):
         if claimed < room and (row.details.admitted or await _may_admit(tx, row, queue, rate, claimant)):
-            fresh += [] if row.details.begun else [row.pk]
+            fresh |= {} if row.details.begun else {row.pk: row.seed}
             _grant(tx, row, claimant)
             claimed += 1
     if fresh:
         tx.changes.first_turns |= await reads.first_turns(tx.sql, fresh)
     if free is not None and claimed >= free:
-        return Outlook(None, [], claimed)  # Whoever frees a slot causes another look.
+        return Outlook(None, [])  # Whoever frees a slot causes another look.
     if candidates or tx.moved_lines:
         await _move_lines(tx)
         await tx.flush()
         lanes = await survey(tx.sql, queue.name, workflows)
     result = outlook(lanes, await rate.opens_at(tx))
-    result.claimed = claimed
+    result.progressed = any(row.id in tx.changes.rows for row in candidates)
     return result
 
 

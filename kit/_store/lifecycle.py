@@ -9,13 +9,14 @@ from .._model.errors import InboxFull, RunClosed, RunExists
 from .._model.records import Cancelled, Created, Done, Ending, Status, Turn, encode
 from .._model.times import NEVER
 from . import reads
-from .rows import Details, Gate, RunRow
+from .rows import Details, Gate, RunRow, Watcher
 from .schema import ENDINGS, KEYS, PARTS_OF_A_RUN, RUNS
 from .transaction import APPEND_TURN, Transaction
 
 _ADD_ENDING = ENDINGS.upsert()
 _ADD_KEY = KEYS.insert()
 _MOST_ERROR_TEXT = 2000
+_MANY_WATCHERS = 32
 
 
 async def start(
@@ -164,22 +165,34 @@ def _mark_closed(tx: Transaction, row: RunRow, ending: Ending) -> None:
 
 async def _tell_family(tx: Transaction, row: RunRow, ending: Ending) -> None:
     await count_child(tx, row, -1)
-    await tx.prefetch([watcher.run_id for watcher in row.details.watchers])
-    unheard = []
-    for watcher in row.details.watchers:
-        waiting = await tx.find(watcher.run_id)
-        # A failed run may yet be resumed, and then needs what it waited for.
-        if waiting and waiting.seed == watcher.seed and (not waiting.closed_at or waiting.status is Status.FAILED):
-            tx.post(waiting, Done(watcher.call, ending))
-            row.details.sealed_by = f"run {waiting.id!r} has been told of it"
-        else:
-            unheard.append(watcher)
-    row.details.watchers = tuple(unheard)
+    for watcher, waiting in await _listening(tx, row):
+        tx.post(waiting, Done(watcher.call, ending))
+        row.details.sealed_by = f"run {waiting.id!r} has been told of it"
+    row.details.watchers = ()
     tx.save(row)
     if row.details.schedule is not None:
         query = "UPDATE kit_schedules SET wake_at = ? WHERE name = ? AND wake_at IS NULL"
         await tx.fetch(query, tx.now, row.details.schedule)
         tx.changes.schedule_due = tx.now
+
+
+async def watch(tx: Transaction, row: RunRow, watcher: Watcher) -> None:
+    count = len(row.details.watchers)
+    if count >= _MANY_WATCHERS and count.bit_count() == 1:  # A long-lived run outlasts most who join it.
+        row.details.watchers = tuple(watcher for watcher, _ in await _listening(tx, row))
+    row.details.watchers += (watcher,)
+    tx.save(row)
+
+
+async def _listening(tx: Transaction, row: RunRow) -> list[tuple[Watcher, RunRow]]:
+    await tx.prefetch([watcher.run_id for watcher in row.details.watchers])
+    found = [(watcher, await tx.find(watcher.run_id)) for watcher in row.details.watchers]
+    # A failed run may yet be resumed, and then needs what it waited for.
+    return [
+        (watcher, run)
+        for watcher, run in found
+        if run is not None and run.seed == watcher.seed and (run.closed_at is None or run.status is Status.FAILED)
+    ]
 
 
 async def count_child(tx: Transaction, child: RunRow, change: int) -> None:

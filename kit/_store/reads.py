@@ -73,12 +73,12 @@ async def turns(sql: Sql, pk: int, first_seq: int = 0, damaged: list[str] | None
     return found
 
 
-async def first_turns(sql: Sql, pks: list[int]) -> dict[str, Turn]:
-    """By seed. One that is damaged is left for `turns` to report."""
+async def first_turns(sql: Sql, seeds: dict[int, str]) -> dict[str, Turn]:
+    """By seed, given by primary key. Left out are a fork's, which is not its whole history, and damaged ones."""
     found = {}
-    for (body,) in await sql.fetch("SELECT turn FROM kit_journal WHERE run = ANY(?) AND seq = 0", pks):
+    for pk, body in await sql.fetch("SELECT run, turn FROM kit_journal WHERE run = ANY(?) AND seq = 0", list(seeds)):
         with suppress(Damaged):
-            if isinstance((turn := _decoded(decode_turn, body, "")).event, Created):
+            if isinstance((turn := _decoded(decode_turn, body, "")).event, Created) and turn.event.seed == seeds[pk]:
                 found[turn.event.seed] = turn
     return found
 

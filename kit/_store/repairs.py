@@ -84,6 +84,8 @@ async def _reopen(tx: Transaction, row: RunRow) -> None:
 
 def _effect_of(superseded: list[tuple[int, Turn]]) -> str | None:
     for seq, turn in superseded:
+        if isinstance(turn.event, Forked):  # Undoing that would give it the keys and ids of its source.
+            return "it was forked after that"
         stopped = {call.id for call in turn.calls if call.kind == "stop"}
         for call in turn.calls:
             # A step that was stopped in the turn that issued it never began.
@@ -180,11 +182,13 @@ async def delete(tx: Transaction, run_id: str) -> None:
 async def prune(tx: Transaction, closed_by: int, most: int) -> tuple[int, int | None]:
     """Delete up to `most` runs that closed by then. Returns how many, and the next close after that time.
 
-    A run stays for as long as its parent is open, since the parent may list it or join it by its id.
+    A run stays while its parent is open, since the parent may signal it or join it by its id, unless the
+    parent has since continued as new.
     """
     rows = await tx.select(
         """closed_at IS NOT NULL AND closed_at <= ? AND NOT EXISTS (
             SELECT 1 FROM kit_runs AS elder WHERE elder.id = kit_runs.parent AND elder.closed_at IS NULL
+                AND coalesce(elder.queued_at, 0) <= kit_runs.closed_at
         ) ORDER BY closed_at LIMIT ? FOR UPDATE SKIP LOCKED""",
         closed_by, most,
     )  # fmt: skip

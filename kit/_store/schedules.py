@@ -106,7 +106,17 @@ async def _tick(tx: Transaction, schedule: Schedule) -> None:
         await _start(tx, schedule, moment)
     schedule.catching_up_to = waiting[-1] if waiting and overlap == "skip" else None
     schedule.next_tick = waiting[0] if waiting else calendar.after(newest)
-    _save(tx, schedule, None if waiting else schedule.next_tick)  # With no time, the run's close wakes it.
+    _save(tx, schedule, await _turn_of_next(tx, schedule) if waiting else schedule.next_tick)
+
+
+async def _turn_of_next(tx: Transaction, schedule: Schedule) -> int | None:
+    """None while the last run is open, whose close then wakes the schedule."""
+    last = await tx.find(schedule.last_run) if schedule.last_run else None
+    if last is None or last.closed_at is not None:
+        return tx.now
+    last.details.schedule = schedule.name
+    tx.save(last)
+    return None
 
 
 async def _start(tx: Transaction, schedule: Schedule, moment: int) -> None:
@@ -115,9 +125,8 @@ async def _start(tx: Transaction, schedule: Schedule, moment: int) -> None:
         seed = derive(schedule.seed, run_id)
         delay = max(0, moment + int(derive(seed, "jitter"), 16) % (schedule.jitter + 1) - tx.now)
         options = msgspec.structs.replace(schedule.options, delay=delay if schedule.jitter else 0)
-        row = await lifecycle.start(tx, run_id, seed, schedule.invocation, options)
-        row.details.schedule, schedule.last_run = schedule.name, run_id
-        tx.save(row)
+        await lifecycle.start(tx, run_id, seed, schedule.invocation, options)
+    schedule.last_run = run_id
 
 
 def _save(tx: Transaction, schedule: Schedule, wake_at: int | None) -> None:

@@ -157,7 +157,7 @@ async def _start(tx: Transaction, parent: RunRow, effect: StartChild, served: Co
     if effect.confirm:
         tx.post(parent, Linked(effect.call, own))
     if ending is None:
-        child.details.watchers += (Watcher(parent.id, parent.seed, effect.call),)
+        await lifecycle.watch(tx, child, Watcher(parent.id, parent.seed, effect.call))
     else:
         tx.post(parent, Done(effect.call, ending))
         child.details.sealed_by = f"run {parent.id!r} has been told of it"
@@ -181,7 +181,7 @@ async def _renew(tx: Transaction, row: RunRow, renew: Renew, length: int) -> Non
         await lifecycle.close(tx, row, Ending(Status.CANCELLED))
         return
     if renew.retry_at is None:
-        details.attempt, details.first_attempt_at = 1, tx.now
+        details.attempt, details.first_attempt_at, row.queued_at = 1, tx.now, tx.now
     else:
         details.attempt += 1
         for child, ending in await lifecycle.apply_close_policies(tx, row):
@@ -191,6 +191,7 @@ async def _renew(tx: Transaction, row: RunRow, renew: Renew, length: int) -> Non
         tx.changes.replaced.append((row.id, await reads.turns(tx.sql, row.pk)))
     await tx.fetch("DELETE FROM kit_journal WHERE run = ?", row.pk)
     await tx.fetch("DELETE FROM kit_inbox WHERE run = ? AND name IS NULL", row.pk)
+    tx.changes.mail[row.pk] = [mail for mail in tx.changes.mail.get(row.pk, ()) if type(mail.event) is Message]
     for message in renew.unread:
         tx.put_mail(row, Mail(message.number, message.sent_at, message))
     row.seed, row.workflow, row.owner = derive(row.seed, "next"), renew.invocation.workflow, None
