@@ -1,6 +1,11 @@
-"""The manual is true: its code runs."""
+"""The manual is true: its code runs, and its reference is whole."""
+
+import re
 
 import pytest
+
+import kit
+import kit.testing
 
 from .examples import run_page
 from .examples.programs import ROOT, python
@@ -25,3 +30,19 @@ def test_a_page_with_a_fault_fails(fault, tmp_path):
     page.write_text(f"```python\nimport asyncio\n```\n\nText.\n\n```python\n{fault}\n```\n")
     with pytest.raises(AssertionError, match=r"page\.md|never awaited"):
         python(run_page.__file__, page, cwd=tmp_path)
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in prose(PAGES[0])] == []
+
+
+def test_the_reference_has_every_public_name():
+    names = [*kit.__all__, *kit.testing.__all__]
+    for kind in (kit.Engine, kit.Run, kit.RunInfo, kit.ScheduleInfo, kit.Checkpoint, kit.testing.Sandbox):
+        names += [name for name in vars(kind) if not name.startswith("_")]
+    code = " ".join(re.findall(r"`(.*?)`", prose(ROOT / "docs/reference.md")))
+    assert [name for name in names if not re.search(rf"\b{name}\b", code)] == []
