@@ -13,13 +13,16 @@ from .._store.turns import Close, Renew
 
 
 def finale(
-    execution: Execution, workflow: Workflow[..., Any], row: RunRow, deadline: int | None, now: int
+    execution: Execution, workflows: dict[str, Workflow[..., Any]], row: RunRow, deadline: int | None, now: int
 ) -> Close | Renew:
     ending, created, details = execution.ending, execution.created, row.details
     assert ending is not None and created is not None
+    workflow = workflows[row.workflow]
     if execution.successor is not None:
         if deadline is None or deadline > now:
-            return Renew(execution.successor, _unread(execution), deadline=deadline)
+            successor = workflows.get(execution.successor.workflow, workflow)
+            queue = None if successor is workflow else successor.queue
+            return Renew(execution.successor, _unread(execution), deadline=deadline, queue=queue)
         ending = Ending(Status.TIMED_OUT)
     error = RunTimedOut(f"run {row.id!r} timed out") if ending.status is Status.TIMED_OUT else execution.error
     if error is not None and workflow.retry is not None and not details.cancelling:

@@ -305,7 +305,9 @@ class Resident:
         if crew.published and (self._wants_commit or not crew.attempts):
             advance.effects = [*advance.effects, *crew.take_published()]
         if self.execution.ending is not None and not self._void:
-            advance.then = finale(self.execution, self.workflow, self.row, self._agenda.deadline(self.execution), now)
+            advance.then = finale(
+                self.execution, worker.workflows, self.row, self._agenda.deadline(self.execution), now
+            )
         elif self._void or self.row.halted:
             # It starts nothing, but its steps under way finish and are not lost.
             advance.stash = [mail.event for mail in self._agenda.outcomes]

@@ -207,7 +207,13 @@ async def apply_close_policies(tx: Transaction, parent: RunRow) -> list[tuple[Ru
     closing = []
     for child in await tx.select("parent = ? AND closed_at IS NULL ORDER BY pk FOR UPDATE", parent.id):
         details = child.details
-        if details.parent_pk != parent.pk or details.policy == "abandon":
+        if details.parent_pk != parent.pk:
+            continue
+        if parent.closed_at is not None and (child.queue, child.queue_key) in details.slots:
+            details.slots = ()  # It may outlive the slot that it shared, so it needs its own.
+            child.gate = Gate.SLOT if details.admitted else child.gate
+            tx.save(child)
+        if details.policy == "abandon":
             continue
         parent.details.sealed_by = f"the close policy of its child {child.id!r} has been applied"
         if details.policy == "terminate" and not details.cancelling:
@@ -219,6 +225,7 @@ async def apply_close_policies(tx: Transaction, parent: RunRow) -> list[tuple[Ru
 
 
 def block(tx: Transaction, row: RunRow, reason: str, by_code: bool) -> None:
+    by_code = by_code and row.status is not Status.PAUSED
     row.status, row.wake_at = Status.BLOCKED, None
     row.details.error, row.details.waiting_on = limits.printable(reason[:_MOST_ERROR_TEXT]), None
     row.details.halted_at, row.details.blocked_by_code = tx.now, by_code

@@ -27,6 +27,8 @@ async def pause(tx: Transaction, run_id: str) -> None:
     if row.closed_at is not None:
         raise RunClosed(f"run {run_id!r} is {row.status}, so it cannot be paused")
     if row.status is Status.BLOCKED:
+        row.details.blocked_by_code = False  # So that it waits for `resume`, not for the next deploy.
+        tx.save(row)
         return
     row.status, row.wake_at, row.details.waiting_on = Status.PAUSED, None, None
     if row.gate != Gate.SLOT:

@@ -39,6 +39,8 @@ class Renew(msgspec.Struct):
     unread: list[Message]
     retry_at: int | None = None
     deadline: int | None = None
+    queue: str | None = None
+    """The queue of the successor, if that is another workflow and names one."""
 
 
 class Advance(msgspec.Struct, gc=False):
@@ -198,6 +200,9 @@ async def _renew(tx: Transaction, row: RunRow, renew: Renew, length: int) -> Non
     details.earlier_turns += length
     details.begun, details.suspended, details.sealed_by = False, 0, None
     details.not_before, details.deadline = renew.retry_at or 0, renew.deadline
+    if renew.queue is not None and renew.queue != row.queue:
+        lifecycle.move_line(tx, row)
+        row.queue, row.gate, details.admitted, details.queue_named = renew.queue, None, False, True
     lifecycle.begin_history(tx, row, renew.invocation.arguments)
     if not row.halted:
         row.status = Status.PENDING

@@ -178,3 +178,53 @@ async def test_those_who_wait_on_a_much_joined_run_all_hear_of_its_end(open_box)
         runs = [await box.start(visitor(index % 10 == 0)) for index in range(100)]
         await shared.send(go)
         assert [await box.finish(run) for run in runs[::10]] == ["end"] * 10
+
+
+async def test_a_pause_of_a_blocked_run_outlasts_the_next_deploy(open_box):
+    label = ["old"]
+
+    @kit.workflow
+    async def job() -> None:
+        await note(label[0])
+        await go.receive()
+
+    async with open_box([job]) as box:
+        run = await box.start(job())
+        label[0] = "new"
+        await box.crash()
+        await run.send(go)
+        await box.settle()
+        await run.pause()
+        label[0] = "old"
+        await box.crash()
+        assert await status(run) == "blocked"
+        await run.resume()
+        assert await box.finish(run) is None
+
+
+async def test_a_child_that_outlives_its_parent_keeps_their_key_busy(open_box):
+    @kit.workflow
+    async def parent() -> None:
+        await kit.start(waiter(), "abandon", id="child", queue_key="k")
+
+    async with open_box([parent, waiter, echo], queues=[kit.RunQueue("default", per_key=1)]) as box:
+        await box.start(parent(), queue_key="k")
+        behind = await box.start(echo("x"), queue_key="k")
+        assert await status(behind) == "pending"
+        await (await box.engine.get("child")).send(go)
+        assert await box.finish(behind) == "x"
+
+
+async def test_a_run_that_continues_as_another_workflow_joins_its_queue(open_box):
+    @kit.workflow(queue="one")
+    async def heavy() -> str:
+        return await work(HOUR, "done")
+
+    @kit.workflow
+    async def light() -> str:
+        kit.continue_as_new(heavy())
+
+    async with open_box([light, heavy], queues=[kit.RunQueue("one", concurrency=1)]) as box:
+        runs = [await box.start(light()) for _ in range(3)]
+        assert len(box.calls(work)) == 1
+        assert await box.finish(runs[-1]) == "done"
