@@ -1,8 +1,8 @@
 """Spans and metrics. Both come from commits and from attempts, which replay never repeats."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 
-from opentelemetry import metrics, trace
+from opentelemetry import context, metrics, trace
 from opentelemetry.context import Context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
@@ -12,6 +12,24 @@ from .._store.transaction import Changes
 from .telemetry import Telemetry
 
 _propagator = TraceContextTextMapPropagator()
+
+
+class _Current:
+    """Not `start_as_current_span`, whose generator assigns to the exception, which a frozen one refuses."""
+
+    def __init__(self, span: trace.Span) -> None:
+        self._span = span
+
+    def __enter__(self) -> None:
+        self._token = context.attach(trace.set_span_in_context(self._span))
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        context.detach(self._token)
+        if isinstance(error, Exception) and self._span.is_recording():
+            self._span.set_status(trace.StatusCode.ERROR, type(error).__name__)
+            with suppress(Exception):  # Its __str__ may fail, and the step's outcome must not change for that.
+                self._span.record_exception(error)
+        self._span.end()
 
 
 class OpenTelemetry(Telemetry):
@@ -41,7 +59,7 @@ class OpenTelemetry(Telemetry):
 
     def step(self, row: RunRow, name: str, attempt: int) -> AbstractContextManager[object]:
         attributes: dict[str, str | int] = {**_attributes(row), "kit.step": name, "kit.attempt": attempt}
-        return self._tracer.start_as_current_span(f"step {name}", _context(row), attributes=attributes)
+        return _Current(self._tracer.start_span(f"step {name}", _context(row), attributes=attributes))
 
     def committed(self, changes: Changes, seconds: float) -> None:
         self._commits.record(seconds)
