@@ -158,9 +158,8 @@ async def copy_database(source: str | os.PathLike[str], target: str) -> int:
     old, new = (database_at(source, "full", 0, create=False), database_at(target, "full", 3600 * SECOND, create=True))
     if not isinstance(old, Sqlite) or isinstance(new, Sqlite):
         raise UsageError("the source must be the path of a SQLite database, and the target a postgresql:// URL")
-    written: list[None] = []
     async with AsyncExitStack() as stack:
-        for database, on_change in ((old, lambda: written.append(None)), (new, lambda: None)):
+        for database in (old, new):
             stack.push_async_callback(database.close)
-            await database.open(on_change)
-        return await copying.copy(old, new, written)
+            await database.open(lambda: None)
+        return await copying.copy(old, new)

@@ -67,6 +67,10 @@ class Committer:
         return len(self._workers_jobs)
 
     @property
+    def awaits_database(self) -> bool:
+        return bool(self._batch or self._reads)
+
+    @property
     def idle(self) -> bool:
         return not (self._workers_jobs or self._callers_jobs or self._batch or self._put_off or self._reads)
 

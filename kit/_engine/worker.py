@@ -60,7 +60,7 @@ class Worker:
         self._parked: dict[Resident, float] = {}
         """When each is to be unloaded."""
         self._ready: dict[Resident, None] = {}
-        self._loading = 0
+        self._loading = self._busy_slices = 0
         self._slice_due = self._aborted = False
         self._eviction: asyncio.TimerHandle | None = None
         self._foreign_change, self._peers_changed = asyncio.Event(), asyncio.Event()
@@ -232,10 +232,17 @@ class Worker:
             watchdog.execution = None
             self._slice_due = bool(ready)
         if ready:
+            self._share_the_gil()
             self.environment.call_for_turns(self._loop, self._run_slice)
         if self._dispatcher.starved:
             self._dispatcher.dispatch()
         self.environment.stir()
+
+    def _share_the_gil(self) -> None:
+        """A loop that never idles frees the GIL too briefly for SQLite's thread to wake and take it."""
+        self._busy_slices += 1
+        if self._busy_slices % 4 == 0 and self.committer.awaits_database:
+            time.sleep(0.000001)
 
     def _visit(self, resident: Resident) -> None:
         try:

@@ -43,6 +43,14 @@ class Program(Protocol):
 
 
 class Execution:
+    __slots__ = (
+        "_answered", "_fault", "_issued", "_leftovers", "_marked_patches", "_on_intrusion", "_patches",
+        "_refusals_left", "_script", "_turn", "_turn_began", "blame", "cancelled", "cancelled_at",
+        "changed_steps", "channels", "created", "effects", "ending", "error", "failed_at", "lead", "length",
+        "loop", "main", "now", "pending", "program", "recorded", "run_id", "seed", "seq", "started_at",
+        "successor", "timeout", "timers",
+    )  # fmt: skip
+
     def __init__(self, run_id: str, program: Program, on_intrusion: Callable[[], None] | None = None) -> None:
         self.run_id = run_id
         self.loop = Loop(self)  # type: ignore[abstract]

@@ -12,7 +12,7 @@ _PAGE_ROWS = 2000
 _PAGE_BYTES = 32 * 1024 * 1024
 
 
-async def copy(source: Database, target: Database, _: object = None) -> int:
+async def copy(source: Database, target: Database) -> int:
     """Copy everything in one transaction, which is undone if the source changes meanwhile."""
     version = await source.read(_data_version)
 
