@@ -19,7 +19,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 log = logging.getLogger("kit")
 
-_BATCH = 256
+_BATCH = 64
+"""Of each kind of job. More would be a little faster, but their results reach the host's loop all at once."""
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 1.0
 _WARN_EVERY = 10.0
 
