@@ -1,4 +1,4 @@
-"""The manual is true: its code runs, and its reference is whole."""
+"""The manual is true: its code runs, its links lead somewhere, and its reference is whole."""
 
 import re
 
@@ -34,6 +34,23 @@ def test_a_page_with_a_fault_fails(fault, tmp_path):
 
 def prose(page):
     return re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)$", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def leads_somewhere(page, link):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    return target.exists() and (not anchor or anchor in anchors(target))
+
+
+@each(PAGES)
+def test_the_relative_links_of_a_page_lead_somewhere(page):
+    links = re.findall(r"\]\(([^):]+)\)", prose(page))
+    assert [link for link in links if not leads_somewhere(page, link)] == []
 
 
 def test_the_readme_lists_every_page():
