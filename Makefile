@@ -17,6 +17,7 @@ lint: $(VENV)/dev-installed
 
 bench: $(VENV)/dev-installed .venv-peers/installed
 	$(BIN)/python -m benchmarks.compare --peers .venv-peers/bin/python
+	$(BIN)/python -m benchmarks.scale
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -32,7 +32,10 @@ class Saga:
         if isinstance(step, Coroutine):
             step.close()
             raise UsageError("on_failure() takes the step and its arguments apart: on_failure(refund, order)")
-        inspect.signature(step).bind(*args, **kwargs)  # A wrong argument should not wait for a failure to show.
+        try:  # A wrong argument should not wait for a failure to show.
+            inspect.signature(step).bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"on_failure({getattr(step, '__name__', step)}, ...): {error}") from None
         self._compensations.append(partial(step, *args, **kwargs))
 
     async def __aexit__(

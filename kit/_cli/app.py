@@ -29,7 +29,10 @@ def run(arguments: list[str]) -> int:
         return _app()(arguments or ["--help"], prog_name="kit", standalone_mode=False) or Exit.OK
     except typer.TyperException as error:
         context = getattr(error, "ctx", None)
-        terminal.complain(error.format_message(), f"See `{context.command_path if context else 'kit'} --help`.")
+        advice = f"See `{context.command_path if context else 'kit'} --help`."
+        if arguments[0].startswith("--db"):
+            advice = "Put --db after the command, as in `kit list --db app.db`."
+        terminal.complain(error.format_message(), advice)
         return Exit.USAGE
     except typer.Abort:
         terminal.complain("not confirmed, so nothing was changed", "In a script, add --yes.")

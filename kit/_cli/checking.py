@@ -47,6 +47,8 @@ def check(
         terminal.print_json(findings)
     else:
         _print(findings, target)
+    if strict and findings.skipped:
+        terminal.complain("--strict fails the check, because some open runs are of workflows that it does not serve")
     if findings.blocked or (strict and findings.skipped):
         raise typer.Exit(terminal.Exit.NO)
 

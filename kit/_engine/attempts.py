@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import inspect
+import logging
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager
@@ -25,6 +26,8 @@ from .._store.rows import RunRow
 from .environment import Environment
 from .membership import Membership
 from .telemetry import Telemetry
+
+log = logging.getLogger("kit")
 
 THREADS = 40
 STOPPED = Ending(Status.CANCELLED)
@@ -146,6 +149,9 @@ class Attempt:
                     await self._attempt()
         except (KeyboardInterrupt, SystemExit) as exit:
             self._bench.process_is_exiting = isinstance(exit, SystemExit)
+            if self._bench.process_is_exiting:
+                message = "the process is exiting from inside step %s of run %r, which will run again"
+                log.error(message, self.step.name, self.run_id, exc_info=True, extra={"run_id": self.run_id})
             self.task.add_done_callback(asyncio.Task.exception)  # It leaves through the loop; do not log it too.
             raise
         finally:
@@ -195,9 +201,15 @@ class Attempt:
             return await result if is_async or inspect.iscoroutine(result) else result
 
     async def _in_a_thread(self, call: Callable[[], Any]) -> Any:
+        def guarded() -> Any:
+            try:
+                return call()
+            except SystemExit as exit:  # In plain Python too, that would end only the thread.
+                raise RuntimeError(f"step {self.step.name} called sys.exit({exit.code!r})") from exit
+
         self._in_thread = True
         try:
-            return await anyio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=self._bench.unlimited)
+            return await anyio.to_thread.run_sync(guarded, abandon_on_cancel=True, limiter=self._bench.unlimited)
         finally:
             self._in_thread = False
 

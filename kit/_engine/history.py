@@ -82,6 +82,9 @@ class History(list[Checkpoint]):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it as JSON. The file holds every value that the run has seen."""
+        replaces = Path(path).suffix == ".json"  # Anything else that exists could be the database.
+        if not replaces and os.path.lexists(path):
+            raise UsageError(f"{path} exists and is not a .json file; save the history to another path")
         with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(self.to_json())
 

@@ -1,9 +1,8 @@
-"""What users are told about runs, schedules and queues."""
+"""What users are told about runs and schedules, as dataclasses so that a web framework can return them."""
 
+from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
-
-import msgspec
 
 from .._model.records import Status
 from .._model.times import SECOND, to_datetime, to_text
@@ -13,7 +12,8 @@ from .._store.schedules import Schedule
 from .committer import Committer
 
 
-class RunInfo(msgspec.Struct, frozen=True):
+@dataclass(frozen=True, slots=True)
+class RunInfo:
     id: str
     workflow: str
     status: Status
@@ -30,7 +30,8 @@ class RunInfo(msgspec.Struct, frozen=True):
     """Which try of the workflow's `retry` policy this is, from 1."""
 
 
-class ScheduleInfo(msgspec.Struct, frozen=True):
+@dataclass(frozen=True, slots=True)
+class ScheduleInfo:
     name: str
     workflow: str
     cron: str | None

@@ -1,6 +1,6 @@
 """An engine's options, checked."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from .._authoring.workflows import Workflow
@@ -33,6 +33,8 @@ class Settings:
             queues, RunQueue, "queues", "kit.RunQueue objects"
         )
         self.resources = tuple(resources)
+        if isinstance(resources, Mapping) or any(isinstance(it, type) for it in self.resources):
+            raise UsageError("resources= takes a list of objects, such as [Client()]; steps find them by their type")
         self.durability = durability
         self.retention = optional_span(retention, "retention")
         self.grace = max(0, span(grace, "grace"))

@@ -18,7 +18,7 @@ from typing import Any, Protocol
 from .._model import limits
 from .._model.effects import Effect, Invocation
 from .._model.errors import PayloadError, UsageError
-from .._model.records import Cancelled, Created, Done, Ending, Event, Fired, Issued, Turn, standing_turns
+from .._model.records import Cancelled, Created, Done, Ending, Event, Fired, Issued, Started, Turn, standing_turns
 from .._model.times import NEVER, SECOND
 from .._model.values.codec import Codec
 from .._model.values.fingerprints import Arguments
@@ -283,6 +283,11 @@ class Execution:
             if apply := events.APPLY.get(type(turn.event)):
                 apply(self, turn.event)
         except (PayloadError, UsageError) as error:
+            if type(turn.event) is Started:
+                raise Blocked(
+                    f"its arguments do not fit the workflow: {error}. If they were mistyped, terminate the run "
+                    "and start it again; if the workflow has changed, make it accept them and resume the run."
+                ) from None
             raise Blocked(
                 f"checkpoint {self.seq} holds a value that today's types reject: {error}. "
                 "Change the type to accept it, then resume the run."

@@ -101,7 +101,9 @@ async def _tick(tx: Transaction, schedule: Schedule) -> None:
     elif overlap != "allow" and not busy:
         ticks, waiting = ticks[:1], ticks[1:]
     elif overlap != "allow":
-        ticks, waiting = [], ticks if overlap == "buffer" or schedule.catching_up_to else []
+        # After downtime the previous run may be open only because it was interrupted, so missed ticks wait.
+        missed = schedule.catching_up_to or tx.now - schedule.next_tick > _MISSED_AFTER
+        ticks, waiting = [], ticks if overlap == "buffer" or (missed and schedule.catch_up) else []
     for moment in ticks:
         await _start(tx, schedule, moment)
     schedule.catching_up_to = waiting[-1] if waiting and overlap == "skip" else None

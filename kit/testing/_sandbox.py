@@ -132,6 +132,8 @@ class Sandbox:
 
     async def finish(self, run: Run[R]) -> R:
         """Skip time until the run closes, then give its result."""
+        if not isinstance(run, Run):
+            raise UsageError(f"finish() takes what start() returned, not {run!r}; for a call, use box.run()")
         tracker, commits = self._session.watch.track(run.id), self._commits + self._max_commits
         seen = -1
 
@@ -170,7 +172,9 @@ class Sandbox:
         definition = _mocks.definition_of(step)
         if isinstance(definition, Workflow):
             if definition not in self._mocked_children:
-                raise UsageError(f"calls() needs {definition.name} to be mocked; for real runs, use engine.list()")
+                raise UsageError(
+                    f"calls() needs the workflow {definition.name!r} to be mocked; for real runs, use engine.list()"
+                )
             definition = self._mocked_children[definition]
         return list(self._environment.calls[definition])
 

@@ -1,6 +1,7 @@
 """Names, times and values as text that is safe to show, in a page or a terminal."""
 
 import base64
+import dataclasses
 import itertools
 import json
 import math
@@ -11,6 +12,8 @@ from datetime import date, datetime, time, timedelta
 from typing import Any, NamedTuple
 
 import msgspec
+
+from .._engine.info import RunInfo, ScheduleInfo
 
 # Control characters, line separators, marks that reorder text, and surrogates, which cannot be encoded.
 _ACTIVE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -86,6 +89,8 @@ def jsonable(value: Any, most: int | None = None) -> Any:
                 return base64.b64encode(it[:most]).decode()
             case msgspec.Struct():
                 return convert(msgspec.structs.asdict(it))
+            case RunInfo() | ScheduleInfo():
+                return convert(dataclasses.asdict(it))
             case dict():
                 pairs = [[convert(key), convert(item)] for (key, item), _ in zip(it.items(), allowance, strict=False)]
                 named = {key if isinstance(key, str) else json.dumps(key): item for key, item in pairs}

@@ -1,7 +1,9 @@
 import asyncio
 import gc
 import warnings
+from typing import Annotated
 
+import pydantic
 import pytest
 
 import kit
@@ -174,3 +176,21 @@ async def test_a_waiting_run_leaves_memory_and_comes_back(sqlite_path):
         await unloaded.wait()
         await run.send(go)
         assert await run.result() == "back"
+
+
+def test_pydantics_constraints_on_a_parameter_hold():
+    @kit.workflow
+    async def pay(cents: pydantic.PositiveInt, tips: list[Annotated[int, pydantic.Field(le=9)]] | None = None): ...
+
+    pay(1, [9]).close()
+    for call in (lambda: pay(-1), lambda: pay(1, [10]), lambda: pay.from_json({"cents": 0})):
+        with pytest.raises(kit.PayloadError, match="constraint"):
+            call()
+
+
+async def test_saving_a_history_never_overwrites_the_database(sqlite_path):
+    async with kit.Engine(sqlite_path, [echo]) as engine:
+        run = await engine.start(echo("x"))
+        with pytest.raises(kit.UsageError, match="another path"):
+            (await run.history()).save(sqlite_path)
+        assert await run.result() == "x"

@@ -111,3 +111,13 @@ async def test_a_bad_schedule_is_refused_when_it_is_given(options, message):
     async with kit.Engine(":memory:") as engine:
         with pytest.raises(kit.UsageError, match=message):
             await engine.schedule("s", echo("x"), **options)
+
+
+async def test_a_missed_tick_waits_for_a_run_that_the_outage_interrupted(open_box):
+    async with open_box([lasting]) as box:
+        began = box.now
+        await box.engine.schedule("s", lasting(1), every=HOUR)
+        await box.advance(HOUR)
+        await box.crash(downtime=2 * HOUR + 5 * MINUTE)
+        await box.advance(MINUTE)
+        assert await minutes(box, began) == [60, 185]

@@ -214,3 +214,28 @@ async def test_a_step_that_lets_a_stray_cancellation_out_fails(open_box):
     async with open_box([workflow := calling(stray)]) as box:
         with pytest.raises(kit.StandInError, match="CancelledError"):
             await box.run(workflow())
+
+
+async def test_sys_exit_in_a_thread_fails_the_step_and_not_the_host(open_box):
+    @kit.step
+    def script() -> None:
+        raise SystemExit(3)
+
+    async with open_box([workflow := calling(script)]) as box:
+        with pytest.raises(RuntimeError, match=r"script called sys.exit\(3\)"):
+            await box.run(workflow())
+
+
+async def test_a_returned_call_that_was_not_awaited_says_so(open_box):
+    @kit.step
+    async def one() -> int:
+        return 1
+
+    @kit.workflow
+    async def forgetful() -> int:
+        (call := one()).close()
+        return call
+
+    async with open_box([forgetful]) as box:
+        with pytest.raises(kit.PayloadError, match="put `await`"):
+            await box.run(forgetful())

@@ -27,6 +27,7 @@ class Codec:
         self.annotation = annotation
         self.subject = subject
         """What the values are, for messages: "the result of charge()"."""
+        self._constraints = models.constraint_check(annotation)
         self._trusted = {kind for kind in SCALARS if annotation is Any or annotation is kind}
 
     @cached_property
@@ -55,15 +56,27 @@ class Codec:
                 f"{self.subject} takes {len(payload):,} bytes, over the limit of {limits.PAYLOAD_BYTES:,}; "
                 "put it in a file or an object store and pass its name"
             )
+        if self._constraints is not None:
+            self._check_constraints(back)
         return payload, back
 
     def decode(self, payload: bytes) -> Any:
         try:
-            return self._decode(payload, self.annotation is not Any)
+            value = self._decode(payload, self.annotation is not Any)
         except PayloadError:
             raise
         except Exception as error:  # Users' validators may raise anything.
             raise PayloadError(f"{self.subject} does not fit {self.label}: {error}") from None
+        if self._constraints is not None:
+            self._check_constraints(value)
+        return value
+
+    def _check_constraints(self, value: Any) -> None:
+        assert self._constraints is not None
+        try:
+            self._constraints(value)
+        except ValueError as error:
+            raise PayloadError(f"{self.subject} breaks a constraint of its annotation: {error}") from None
 
     def _encode(self, value: Any) -> tuple[bytes, Any]:
         if self._members:

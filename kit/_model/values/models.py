@@ -1,7 +1,9 @@
 """The classes that msgspec leaves to a hook: pydantic models, and standard types such as paths."""
 
+import sys
 from collections import deque
-from typing import Any, get_origin
+from collections.abc import Callable
+from typing import Any, get_args, get_origin
 
 from .shapes import SCALARS, is_model, type_name
 from .standard import CONTAINERS, LEAVES
@@ -28,6 +30,22 @@ def from_json(annotation: Any, data: Any) -> Any:
     if _is_standard(kind):
         return kind(data)
     return from_stored(annotation, data)
+
+
+def constraint_check(annotation: Any) -> Callable[[Any], object] | None:
+    """msgspec passes over pydantic's constraints, as in `PositiveInt`, so pydantic has to check them."""
+    pydantic = sys.modules.get("pydantic")
+    if pydantic is None or not _has_constraints(annotation):
+        return None
+    adapter = pydantic.TypeAdapter(tuple[annotation], config={"arbitrary_types_allowed": True})
+    return lambda value: adapter.validate_python((value,))
+
+
+def _has_constraints(annotation: Any) -> bool:
+    makers = (type(it).__module__ for it in getattr(annotation, "__metadata__", ()))
+    return any(it.startswith(("pydantic", "annotated_types")) for it in makers) or any(
+        map(_has_constraints, get_args(annotation))
+    )
 
 
 def json_schema(kind: Any, definitions: dict[str, Any]) -> dict[str, Any]:

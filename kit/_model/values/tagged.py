@@ -4,6 +4,7 @@ Standard types describe themselves. Users' classes are reduced to their fields, 
 turns those back into objects, so stored data never names code to run.
 """
 
+import inspect
 import sys
 from collections.abc import Iterable
 from enum import Enum
@@ -89,6 +90,8 @@ class _Reducer:
             return Ext(container.tag, _pack(self.reduce(container.take_apart(value), depth, in_model)))
         if (fields := fields_of(kind)) is not None:
             return self._object(value, fields, depth, in_model)
+        if inspect.isawaitable(value):
+            raise Refusal(f"{value!r} is still to be awaited; put `await` before the call")
         if in_model:
             return _reduce_by_pydantic(value)
         raise Refusal(
