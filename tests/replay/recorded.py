@@ -154,7 +154,11 @@ async def record():
         async with Sandbox([workflow, bill]) as box:
             run = await box.start(workflow(), id=workflow.name)
             await box.finish(run)
-            (FOLDER / f"{workflow.name}.json").write_bytes((await run.history()).to_json())
+            history = await run.history()
+            for turn in history.turns:
+                if failure := getattr(getattr(turn.event, "ending", None), "failure", None):
+                    failure.traceback = ""  # It names the folder that it was recorded in.
+            history.save(FOLDER / f"{workflow.name}.json")
 
 
 if __name__ == "__main__":
