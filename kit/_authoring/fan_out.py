@@ -99,6 +99,8 @@ class _FanOut:
                     await asyncio.sleep(0)
             await self._until_fewer_than(1)
         except asyncio.CancelledError:
+            if timer is not None:
+                timer.cancel()  # The deadline must not end the wait for what is stopping.
             self._stop_all(abandon=False)
             await self._until_fewer_than(1, patiently=True)
             raise

@@ -8,7 +8,8 @@ from .environment import Cancellable, Environment
 
 T = TypeVar("T")
 _TRIAL = 30 * SECOND
-"""A suspect that has lasted this long no longer holds up the next."""
+"""A suspect that has lasted this long no longer holds up the next. It doubles with each further crash, so
+that an innocent run with a long step gets to finish it."""
 
 
 class Quarantine(Generic[T]):
@@ -19,17 +20,16 @@ class Quarantine(Generic[T]):
         self._on_trial: T | None = None
         self._timer: Cancellable | None = None
 
-    def admits(self, suspect: T) -> bool:
+    def admits(self, suspect: T, further_crashes: int) -> bool:
         if self._on_trial is None:
             self._on_trial = suspect
             self._waiting.pop(suspect, None)
-            self._timer = self._environment.call_later(_TRIAL, lambda: self.discharge(suspect))
+            self._timer = self._environment.call_later(
+                _TRIAL << min(further_crashes, 16), lambda: self.discharge(suspect)
+            )
         elif self._on_trial is not suspect:
             self._waiting[suspect] = None
         return self._on_trial is suspect
-
-    def holds(self, suspect: T) -> bool:
-        return suspect in self._waiting
 
     def discharge(self, suspect: T) -> None:
         self._waiting.pop(suspect, None)

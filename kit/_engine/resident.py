@@ -220,7 +220,7 @@ class Resident:
         """Returns whether it is time to commit."""
         execution, worker, details = self.execution, self._worker, self.row.details
         if details.crashes >= SUSPECT_AFTER and not details.on_trial:
-            self._next_advance().on_trial = worker.quarantine.admits(self)
+            self._next_advance().on_trial = worker.quarantine.admits(self, details.crashes - SUSPECT_AFTER)
             return True
         if execution.behind and not execution.replay(_REPLAYED_PER_VISIT):
             return False

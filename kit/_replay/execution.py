@@ -29,7 +29,7 @@ from .divergence import Blocked
 from .loop import Handle, Loop, misuse, running
 from .tasks import Branch, PatientFuture, Task
 from .timers import Timer, Timers
-from .unwinding import Continuing, Forever, Leftovers, only_unwinding
+from .unwinding import Continuing, Forever, Leftovers, is_continuing
 from .unwinding import Unloaded as Unloaded
 
 log = logging.getLogger("kit")
@@ -241,10 +241,7 @@ class Execution:
 
     def is_unwinding(self, error: BaseException) -> bool:
         """Whether `error` only clears the stack, for unloading or `continue_as_new`, and is no failure."""
-        if self.successor is None or self.loop.is_closed():
-            return self.loop.is_closed()
-        in_main = asyncio.current_task(self.loop) is self.main
-        return isinstance(error, Continuing) or (in_main and only_unwinding(error))
+        return self.loop.is_closed() or is_continuing(error)
 
     def block(self, reason: str) -> Unloaded:
         """Block the run from inside workflow code, whatever that code does with the exception."""

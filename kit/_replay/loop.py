@@ -77,6 +77,7 @@ class Loop(asyncio.AbstractEventLoop):
         self._inlines = False
         self._no_task = Branch("c", 0)
         self._outside: tuple[Any, Any, Any, asyncio.Task[Any] | None] | None = None
+        self._hosts_exception: BaseException | None = None
         self.closed = False
         _live.add(self)
 
@@ -88,12 +89,12 @@ class Loop(asyncio.AbstractEventLoop):
         self._outside = host, running.owner, sys.get_asyncgen_hooks(), host_task
         sys.set_asyncgen_hooks(self._keep_generator, None)
         hooks.set_running_loop(self)
-        running.owner = self.owner
+        running.owner, self._hosts_exception = self.owner, sys.exception()
 
     def __exit__(self, *_: object) -> None:
         assert self._outside is not None
         host, running.owner, generator_hooks, host_task = self._outside
-        self._outside = None
+        self._outside = self._hosts_exception = None
         hooks.set_running_loop(host)
         sys.set_asyncgen_hooks(*generator_hooks)
         if host_task is not None:
@@ -131,6 +132,7 @@ class Loop(asyncio.AbstractEventLoop):
     def branch(self) -> Branch:
         task = hooks.current_task(self)
         if isinstance(task, Task):
+            task.handling = sys.exception() is not self._hosts_exception
             return task.branch
         if task is None:
             return self._no_task

@@ -53,6 +53,8 @@ class Task(asyncio.Task[T]):
     cancelled_in: object = None
     """The await at which an anyio scope last cancelled it."""
     cancels_in_place = 0
+    handling = True
+    """Whether it was handling an exception at its last wait, or has been cancelled since."""
 
     def __init__(self, coroutine: Coroutine[Any, Any, T], branch: Branch, **options: Any) -> None:
         self.branch = branch
@@ -69,7 +71,12 @@ class Task(asyncio.Task[T]):
             branch = branch.parent
         return branch is None
 
+    def is_cleaning_up(self) -> bool:
+        """`cancelling()` alone can be stale: a swallowed cancel leaves it raised, and so can `TaskGroup`."""
+        return self.cancelling() > 0 and self.handling
+
     def cancel(self, msg: Any = None) -> bool:
+        self.handling = True
         if not hooks.is_anyio_cancel(msg):
             return super().cancel(msg)
         with self.get_loop().scopes.cancelling(self):  # type: ignore[attr-defined]

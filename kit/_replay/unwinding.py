@@ -28,11 +28,18 @@ def only_unwinding(error: BaseException) -> bool:
     return isinstance(error, asyncio.CancelledError | Continuing)
 
 
+def is_continuing(error: BaseException) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return only_unwinding(error) and error.subgroup(Continuing) is not None
+    return isinstance(error, Continuing)
+
+
 class Leftovers:
     """The tasks and generators that a workflow left running.
 
     A task is cancelled only once the tasks above it have ended. Until then it may be part of their
-    clean-up, as a saga's compensations are, or about to get its one cancel from them.
+    clean-up, as a saga's compensations are, or about to get its one cancel from them. One that is
+    cleaning up after a cancel is spared too, until it carries on, as it does after a timeout.
     """
 
     def __init__(self, loop: Loop) -> None:
@@ -50,8 +57,9 @@ class Leftovers:
             self._loop.close_generators()
             self._unfinished = list(self._loop.tasks)
             return bool(self._unfinished)
-        running = [task for task in self._spared if not task.done() and not task.cancelling()]
-        self._spared = [task for task in running if not task.is_orphan()]
-        for task in filter(Task.is_orphan, running):
+        running = [task for task in self._spared if not task.done()]
+        due = dict.fromkeys(task for task in running if task.is_orphan() and not task.is_cleaning_up())
+        self._spared = [task for task in running if task not in due]
+        for task in due:
             task.cancel()
-        return len(self._spared) < len(running)
+        return bool(due)

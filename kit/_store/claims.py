@@ -133,7 +133,7 @@ async def _may_admit(tx: Transaction, row: RunRow, queue: RunQueue, rate: "_Rate
             row.gate, row.queued_at = Gate.HELD, row.created_at  # First in line, for when a run of its key closes.
             tx.save(row)
             return False
-    if row.details.started_at is None:
+    if row.details.started_at is None or not row.details.begun:
         rate.count(tx)
     return True
 

@@ -209,8 +209,11 @@ async def apply_close_policies(tx: Transaction, parent: RunRow) -> list[tuple[Ru
         details = child.details
         if details.parent_pk != parent.pk:
             continue
-        if parent.closed_at is not None and (child.queue, child.queue_key) in details.slots:
-            details.slots = ()  # It may outlive the slot that it shared, so it needs its own.
+        slot = child.queue, child.queue_key
+        if parent.closed_at is not None and slot in details.slots and slot not in parent.details.slots:
+            # The slot that it shared was its parent's, so it now needs its own.
+            details.slots = tuple(other for other in details.slots if other != slot)
+            parent.details.sealed_by = f"its place in its queue has passed to its child {child.id!r}"
             child.gate = Gate.SLOT if details.admitted else child.gate
             tx.save(child)
         if details.policy == "abandon":

@@ -1,4 +1,5 @@
 import asyncio
+from contextlib import suppress
 
 import pytest
 
@@ -169,3 +170,68 @@ async def test_leftover_tasks_are_cancelled_and_their_clean_up_awaited(open_box)
     async with open_box([hasty]) as box:
         assert await box.run(hasty()) == "done, False"
         assert notes(box) == ["background tidied"]
+
+
+@kit.step
+async def slow_to_stop() -> None:
+    try:
+        await kit.sleep(HOUR)
+    finally:
+        await kit.sleep(MINUTE)
+
+
+async def in_a_timeout():
+    with suppress(TimeoutError):
+        async with asyncio.timeout(MINUTE):
+            await slow_to_stop()
+
+
+async def after_a_failed_task_group():
+    async def fail():
+        await note("")
+        raise ValueError
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(fail())
+    except* ValueError:
+        pass
+
+
+async def after_a_swallowed_cancel():
+    asyncio.current_task().cancel()
+    with suppress(asyncio.CancelledError):
+        await asyncio.sleep(1)
+
+
+@pytest.mark.parametrize("earlier", [in_a_timeout, after_a_failed_task_group, after_a_swallowed_cancel])
+async def test_an_earlier_cancel_does_not_spare_a_leftover_task(open_box, earlier):
+    async def poll():
+        await earlier()
+        while True:
+            await kit.sleep(HOUR)
+            await note("polled")
+
+    @kit.workflow
+    async def hasty() -> bool:
+        task = asyncio.create_task(poll())
+        await kit.sleep(1.5 * MINUTE)
+        return task.done()
+
+    async with open_box([hasty], max_commits=100) as box:
+        assert await box.run(hasty()) is False
+        assert "polled" not in notes(box)
+
+
+async def test_a_cancelled_fan_out_waits_past_its_deadline_for_its_steps_to_stop(open_box):
+    @kit.workflow
+    async def wide() -> None:
+        await kit.fan_out([slow_to_stop()], timeout=1)
+
+    async with open_box([wide]) as box:
+        run = await box.start(wide())
+        await run.cancel()
+        await box.advance(MINUTE - 1)
+        assert await status(run) == "running"
+        await box.advance(1)
+        assert await status(run) == "cancelled"

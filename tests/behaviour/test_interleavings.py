@@ -228,3 +228,70 @@ async def test_a_run_that_continues_as_another_workflow_joins_its_queue(open_box
         runs = [await box.start(light()) for _ in range(3)]
         assert len(box.calls(work)) == 1
         assert await box.finish(runs[-1]) == "done"
+
+
+async def test_a_run_whose_slot_has_passed_to_its_child_is_not_resumed_behind_it(open_box):
+    @kit.workflow
+    async def parent() -> None:
+        await kit.start(waiter(), "abandon", queue_key="k")
+        raise KeyError
+
+    async with open_box([parent, waiter], queues=[kit.RunQueue("default", per_key=1)]) as box:
+        with pytest.raises(kit.UsageError, match="passed to its child"):
+            await (await box.start(parent(), queue_key="k")).resume()
+
+
+async def test_a_grandchild_keeps_the_slot_that_its_open_grandparent_holds(open_box):
+    @kit.workflow
+    async def middle() -> None:
+        await kit.start(echo("x"), "abandon", id="last", queue_key="k", delay=MINUTE)
+
+    @kit.workflow
+    async def top() -> None:
+        await middle()
+        await go.receive()
+
+    async with open_box([top, middle, echo], queues=[kit.RunQueue("default", per_key=1)]) as box:
+        await box.start(top(), queue_key="k")
+        assert await box.finish(await box.engine.get("last")) == "x"
+
+
+async def test_a_continuation_into_a_queue_counts_against_its_rate(open_box):
+    @kit.workflow(queue="slow")
+    async def paced() -> None:
+        await note("")
+
+    @kit.workflow
+    async def entry() -> None:
+        kit.continue_as_new(paced())
+
+    async with open_box([entry, paced], queues=[kit.RunQueue("slow", rate=(1, HOUR))]) as box:
+        for _ in range(3):
+            await box.start(entry())
+        await box.advance(HOUR)
+        assert len(box.calls(note)) == 2
+
+
+async def test_a_poison_run_is_found_though_an_innocent_one_has_a_long_step():
+    @kit.workflow
+    async def innocent() -> None:
+        await work(5 * MINUTE)
+
+    @kit.step
+    async def poison() -> None:
+        await kit.sleep(DAY)
+
+    @kit.workflow
+    async def culprit() -> None:
+        await poison()
+
+    async with Sandbox([innocent, culprit]) as box:
+        await box.start(innocent(), id="innocent")
+        await box.start(culprit(), id="culprit")
+        crashes = 0
+        for _ in range(200):
+            await box.advance(10)
+            if len(box.calls(poison)) > crashes:
+                crashes += 1
+                await box.crash()
+        assert await statuses(box) == {"innocent": "completed", "culprit": "blocked"}

@@ -105,3 +105,20 @@ async def test_the_refund_starts_only_after_a_timed_out_charge_has_stopped(open_
         with pytest.raises(kit.UsageError, match="refund"):
             await run.resume()
     assert order == ["charge stopped", "refund"]
+
+
+async def test_a_saga_that_another_tasks_continuation_cuts_short_is_undone(open_box):
+    @kit.workflow
+    async def rolling(first: bool) -> None:
+        async def roll():
+            await kit.sleep(MINUTE)
+            kit.continue_as_new(rolling(False))
+
+        if first:
+            async with kit.Saga() as saga:
+                saga.on_failure(note, "refund")
+                await asyncio.wait([asyncio.create_task(roll()), asyncio.create_task(work(HOUR))])
+
+    async with open_box([rolling]) as box:
+        await box.run(rolling(True))
+        assert notes(box) == ["refund"]
