@@ -12,8 +12,7 @@ import typer
 from .._engine import admin
 from .._engine.engine import Engine
 from .._model.errors import RunBlocked, RunNotFound
-from .._model.records import Status
-from ..ui._operations import OPEN
+from .._model.records import OPEN, Status
 from ..ui._text import counted
 from . import terminal
 from .loading import engine_for

@@ -14,8 +14,8 @@ from .._engine.info import RunInfo
 from .._engine.run import Run
 from .._model.effects import StartOptions
 from .._model.errors import RunClosed, RunNotFound, StorageError, UsageError
-from .._model.records import Status
-from ..ui._operations import APPLIES_TO, DONE, HALTED, Repair, outcome
+from .._model.records import HALTED, Status
+from ..ui._operations import APPLIES_TO, DONE, Repair, outcome
 from ..ui._text import counted
 from . import terminal
 from .options import (

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from .._authoring.tools import json_arguments
-from .._authoring.workflows import Workflow, default_id
+from .._authoring.workflows import Workflow
 from .._model import limits
 from .._model.effects import Invocation, Letter, StartOptions
 from .._model.errors import PayloadError, UsageError
@@ -27,7 +27,7 @@ from .engine import Engine
 from .environment import Environment
 from .info import RunInfo, live_engines, run_infos
 from .retention import BATCH
-from .run import Run
+from .run import Run, start_run
 from .session import Session
 
 MOST_COUNTED = 10_000
@@ -105,11 +105,7 @@ async def start_untyped(
     payloads = json_arguments(arguments, limits.check_name("a workflow's name", workflow))
     _check_size(sum(map(len, payloads.values())))
     fingerprint = Arguments({name: plain(payload) for name, payload in payloads.items()}, {}).fingerprint
-    invocation = Invocation(workflow, payloads, fingerprint)
-    seed = session.environment.new_seed(id)
-    run_id = default_id(workflow, seed) if id is None else limits.check_name("a run's id", id)
-    await session.committer.write(lambda tx: lifecycle.start(tx, run_id, seed, invocation, options), run_id)
-    return Run(session, run_id, None)
+    return await start_run(session, Invocation(workflow, payloads, fingerprint), None, id, options)
 
 
 async def send_untyped(run: Run[Any], name: str, value: str | bytes, idempotency_key: str | None = None) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Self, TypedDict, TypeVar, Unpack, overload
 from zoneinfo import ZoneInfo
 
 from .._authoring.messages import starting_letter
-from .._authoring.workflows import Call, Workflow, default_id, take_call
+from .._authoring.workflows import Call, Workflow, take_call
 from .._model import limits
 from .._model.calendar import Calendar
 from .._model.effects import IfClosed, StartOptions
@@ -17,12 +17,12 @@ from .._model.errors import UsageError
 from .._model.queues import RunQueue
 from .._model.records import Status
 from .._model.times import Duration, span
-from .._store import lifecycle, reads, schedules, turns
+from .._store import reads, schedules, turns
 from .._store.databases import database_at
 from .._store.seam import Durability
 from .environment import Environment
 from .info import RunInfo, ScheduleInfo, run_infos, schedule_info
-from .run import Run
+from .run import Run, start_run
 from .session import Session
 from .settings import Settings
 
@@ -106,14 +106,7 @@ class Engine:
         call = take_call(call, "engine.start()")
         session = self._open("engine.start()")
         options = self._routed(call, StartOptions.checked(if_closed, timeout, queue, queue_key, priority, delay))
-        letter = starting_letter(signal)
-        seed = session.environment.new_seed(None if id is None else limits.check_name("a run's id", id))
-        run = Run(session, id or default_id(call.workflow.name, seed), call.workflow)
-        trace = session.telemetry.starting(call.workflow.name, run.id)
-        await session.committer.write(
-            lambda tx: lifecycle.start(tx, run.id, seed, call.invocation, options, letter, trace), run.id
-        )
-        return run
+        return await start_run(session, call.invocation, call.workflow, id, options, starting_letter(signal))
 
     async def run(self, call: Call[R], id: str | None = None, **options: Unpack[StartArguments]) -> R:
         """`start`, then `result`."""

@@ -10,7 +10,7 @@ import msgspec
 from .._authoring.messages import Feed, Request, Signal, letter_for
 from .._authoring.workflows import Workflow, default_id
 from .._model import limits
-from .._model.effects import Letter
+from .._model.effects import Invocation, Letter, StartOptions
 from .._model.errors import RunBlocked, RunClosed, UsageError
 from .._model.records import Ending, Message, Status
 from .._model.times import SECOND, Duration, span
@@ -201,6 +201,23 @@ class Run(Generic[R_co]):
                 return await wait()
         except TimeoutError:
             raise TimeoutError(f"no answer from run {self.id!r} within {seconds:g} seconds; it goes on") from None
+
+
+async def start_run(
+    session: Session,
+    invocation: Invocation,
+    workflow: Workflow[..., T] | None,
+    id: str | None,
+    options: StartOptions,
+    letter: Letter | None = None,
+) -> Run[T]:
+    seed = session.environment.new_seed(None if id is None else limits.check_name("a run's id", id))
+    run = Run(session, id or default_id(invocation.workflow, seed), workflow)  # First, so that it sees the commit.
+    trace = session.telemetry.starting(invocation.workflow, run.id)
+    await session.committer.write(
+        lambda tx: lifecycle.start(tx, run.id, seed, invocation, options, letter, trace), run.id
+    )
+    return run
 
 
 def _checked(feed: Feed[T]) -> Feed[T]:

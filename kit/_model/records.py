@@ -29,6 +29,8 @@ class Status(StrEnum):
 
 
 _CLOSED = {Status.COMPLETED, Status.FAILED, Status.CANCELLED, Status.TERMINATED, Status.TIMED_OUT}
+OPEN = tuple(status for status in Status if not status.closed)
+HALTED = (Status.PAUSED, Status.BLOCKED)
 
 ClosePolicy: TypeAlias = Literal["terminate", "cancel", "abandon"]
 CallKind: TypeAlias = Literal["step", "timer", "child", "start", "send", "cancel", "stop", "patch"]

@@ -5,11 +5,10 @@ from typing import Any, Final
 
 import msgspec
 
-from .._model.records import ClosePolicy, Event, Record, Status, encode
+from .._model.records import HALTED, ClosePolicy, Event, Record, Status, encode
 from .schema import RUNS
 
 COLUMNS = ", ".join(RUNS.columns)
-_HALTED = (Status.PAUSED, Status.BLOCKED)
 
 
 class Gate:
@@ -102,7 +101,7 @@ class RunRow(msgspec.Struct, gc=False):
 
     @property
     def halted(self) -> bool:
-        return self.status in _HALTED
+        return self.status in HALTED
 
     @property
     def damaged(self) -> bool:

@@ -16,7 +16,7 @@ from .._engine.run import Run
 from .._engine.session import Session
 from .._engine.settings import workflows_by_name
 from .._model.errors import Error, RunBlocked, RunNotFound, UsageError
-from .._model.records import Status, Turn
+from .._model.records import OPEN, Status, Turn
 from .._model.times import NEVER, Duration, instant, span, to_datetime
 from .._replay import stacks
 from .._store import reads
@@ -266,7 +266,7 @@ class Sandbox:
 
     async def _stalled(self, headline: str, run_id: str | None) -> Stalled:
         lines = [headline]
-        open_runs = await self.engine.list([status for status in Status if not status.closed], limit=_RUNS_DESCRIBED)
+        open_runs = await self.engine.list(OPEN, limit=_RUNS_DESCRIBED)
         for id in dict.fromkeys([*([run_id] if run_id else []), *(info.id for info in open_runs)]):
             run = await self.engine.get(id)
             info = await run.info()

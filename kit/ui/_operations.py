@@ -7,13 +7,11 @@ from typing import Literal, TypeAlias
 
 from .._engine.history import Checkpoint, History
 from .._engine.info import RunInfo, ScheduleInfo
-from .._model.records import Status
+from .._model.records import HALTED, OPEN, Status
 from ._text import duration, relative
 
 Repair: TypeAlias = Literal["pause", "resume", "cancel", "terminate"]
 
-OPEN = tuple(status for status in Status if not status.closed)
-HALTED = (Status.PAUSED, Status.BLOCKED)
 APPLIES_TO: dict[Repair, tuple[Status, ...]] = {
     "pause": (Status.PENDING, Status.RUNNING, Status.WAITING),
     "resume": (*HALTED, Status.FAILED),
