@@ -76,7 +76,7 @@ async def send(run_id: str, signal: Signal[Any], value: Any = None, idempotency_
     letter = letter_for(signal, value, idempotency_key)
     limits.check_name("a run's id", run_id)
     branch, call = execution.next_call()
-    issued = Issued(call, "send", signal.name, Arguments({"value": value}, {}).fingerprint, run_id)
+    issued = Issued(call, "send", signal.name, Arguments({"value": value}, {}).fingerprint(), run_id)
     await execution.issue(branch, issued, Send(call, run_id, letter)).future
 
 

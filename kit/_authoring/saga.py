@@ -46,7 +46,7 @@ class Saga:
         if error is None or not self._compensations or execution.is_unwinding(error):
             return
         began = execution.seq
-        execution.blame.note(error, began)
+        execution.blame(error, began)
         # In a task of its own, so that a second cancel waits for the compensations instead of cutting them.
         undoing = execution.loop.create_task(self._compensate())
         finished: PatientFuture[None] = PatientFuture(loop=execution.loop)
@@ -55,12 +55,12 @@ class Saga:
         try:
             await finished
         except BaseException as interruption:
-            execution.blame.note(interruption, began)
+            execution.blame(interruption, began)
             if not undoing.done() or undoing.cancelled() or not undoing.result():
                 raise
         if problems := undoing.result():
             failure = CompensationError(f"could not undo after {error!r}: {'; '.join(problems)}")
-            execution.blame.note(failure, began)
+            execution.blame(failure, began)
             raise failure from error
 
     async def _compensate(self) -> list[str]:

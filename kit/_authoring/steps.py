@@ -77,7 +77,7 @@ class StepCall(Deferred[Any]):
         if values is None:
             raise UsageError(f"this call of {step.name}() has already been awaited; call the step again to repeat it")
         arguments = Arguments(values, step.signature.defaults, step.receiver)
-        fingerprint = arguments.fingerprint if step.check_args else b""
+        fingerprint = arguments.fingerprint() if step.check_args else b""
         return execution.issue_step(step.name, fingerprint, step.signature.result, step, arguments)
 
     def __await__(self) -> Generator[Any, None, Any]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, Generic, NoReturn, ParamSpec, Protocol, TypeVar, overload
 
 from .._model import limits
-from .._model.effects import CancelRun, Invocation, Letter, StartChild, StartOptions
+from .._model.effects import Invocation, Letter, StartChild, StartOptions
 from .._model.errors import PayloadError, UsageError
 from .._model.records import ClosePolicy, Issued, derive
 from .._model.retry import Retry, RetryPolicy
@@ -75,9 +75,9 @@ class Workflow(Generic[P, R_co]):
             encoded[name], decoded[name] = codecs[name].round_trip(value)
         # Of the decoded values, so that an int given for a float is the same call as that float.
         arguments = Arguments(decoded, self.signature.defaults)
-        fingerprint = arguments.fingerprint
+        fingerprint = arguments.fingerprint()
         if arguments.has_opaque:  # Two different calls must never pass for the same.
-            fingerprint = Arguments(encoded, {}).fingerprint
+            fingerprint = Arguments(encoded, {}).fingerprint()
         return Call(self, Invocation(self.name, encoded, fingerprint))
 
     def _decode(self, arguments: dict[str, bytes]) -> dict[str, Any]:
@@ -123,13 +123,11 @@ class Call(Deferred[R_co]):
         issued = Issued(call, "start" if policy else "child", name, self.invocation.fingerprint, run_id)
         options = self.with_defaults(options or StartOptions())
         effect = StartChild(call, run_id, seed, self.invocation, options, policy or "terminate", bool(policy), letter)
-        return execution.issue(branch, issued, effect, self.workflow.result)
+        return execution.issue(branch, issued, effect, self.workflow.result, stoppable=not policy)
 
     async def perform(self) -> R_co:
         execution = await durable(f"awaiting {self.workflow.name}(...)", "pass it to engine.run()")
-        child = self.issue(execution)
-        child.future.on_cancel = lambda: execution.stop(child, CancelRun(None, child.issued.target))
-        return await child.future  # type: ignore[no-any-return]
+        return await self.issue(execution).future  # type: ignore[no-any-return]
 
     def __del__(self) -> None:
         if not self.used and (self._execution is None or self._execution.live):

@@ -104,7 +104,7 @@ async def start_untyped(
     session = engine._open("start")
     payloads = json_arguments(arguments, limits.check_name("a workflow's name", workflow))
     _check_size(sum(map(len, payloads.values())))
-    fingerprint = Arguments({name: plain(payload) for name, payload in payloads.items()}, {}).fingerprint
+    fingerprint = Arguments({name: plain(payload) for name, payload in payloads.items()}, {}).fingerprint()
     return await start_run(session, Invocation(workflow, payloads, fingerprint), None, id, options)
 
 

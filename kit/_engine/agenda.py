@@ -61,7 +61,9 @@ class Agenda:
     def wake_at(self, execution: Execution) -> int | None:
         while self.backoffs and self.backoffs[0][1] not in execution.pending:
             heapq.heappop(self.backoffs)
-        due = min(self.next_timer(execution)[0], self.backoffs[0][0] if self.backoffs else NEVER)
+        due = self.next_timer(execution)[0]
+        if self.backoffs:
+            due = min(due, self.backoffs[0][0])
         return due if due < NEVER else None
 
     def put_off(self, step: PendingStep) -> None:

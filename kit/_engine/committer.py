@@ -9,6 +9,9 @@ from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+import msgspec
+
+from .._authoring.sleeping import release
 from .._model.errors import Error, StorageError
 from .._store import claims
 from .._store.seam import Database, Sql, Unavailable, Work
@@ -19,29 +22,20 @@ P = ParamSpec("P")
 T = TypeVar("T")
 log = logging.getLogger("kit")
 
-_BATCH = 64
-"""Of each kind of job. More would be a little faster, but their results reach the host's loop all at once."""
+_WORKERS_BATCH, _CALLERS_BATCH = 128, 64
+"""More would be faster, but the results reach the host's loop all at once."""
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 1.0
 _WARN_EVERY = 10.0
 
 
-class Job:
+class Job(msgspec.Struct, eq=False):
     """`done` hears the result in commit order. A caller's job has a `future` instead, and may be refused."""
 
-    __slots__ = ("done", "failures", "future", "ids", "work")
-
-    def __init__(
-        self,
-        work: Callable[[Transaction], Awaitable[Any]],
-        ids: Iterable[str] = (),
-        done: Callable[[Any, Changes], None] | None = None,
-        future: asyncio.Future[Any] | None = None,
-    ) -> None:
-        self.work = work
-        self.ids = ids
-        self.done = done
-        self.future = future
-        self.failures = 0
+    work: Callable[[Transaction], Awaitable[Any]]
+    ids: Iterable[str] = ()
+    done: Callable[[Any, Changes], None] | None = None
+    future: asyncio.Future[Any] | None = None
+    failures: int = 0
 
 
 class Committer:
@@ -77,8 +71,9 @@ class Committer:
 
     def submit(self, job: Job) -> None:
         (self._workers_jobs if job.future is None else self._callers_jobs).append(job)
-        if self._wakeup is not None and not self._wakeup.done():
-            self._wakeup.set_result(None)
+        if self._wakeup is not None:
+            release(self._wakeup)
+            self._wakeup = None
 
     async def write(self, work: Callable[[Transaction], Awaitable[T]], *ids: str) -> T:
         """Return once `work` is durable. Waits out passing faults."""
@@ -131,8 +126,10 @@ class Committer:
                 self._environment.stir()
                 self._wakeup = asyncio.get_running_loop().create_future()
                 await self._wakeup
-            for queue in (self._workers_jobs, self._callers_jobs):
-                self._batch += [queue.popleft() for _ in range(min(len(queue), _BATCH))]
+            for queue, most in ((self._workers_jobs, _WORKERS_BATCH), (self._callers_jobs, _CALLERS_BATCH)):
+                while queue and most:
+                    self._batch.append(queue.popleft())
+                    most -= 1
             await self._commit(self._batch)
             self._batch = []
 

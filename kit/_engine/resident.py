@@ -45,7 +45,7 @@ _TURNS_PER_COMMIT = 256
 class Resident:
     def __init__(self, worker: "Worker", row: RunRow) -> None:
         self.row = row
-        self.owned = False
+        self.owned = self.scheduled = False
         self._worker = worker
         self._epoch = -1
         self._gone = False

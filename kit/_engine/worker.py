@@ -4,6 +4,7 @@ import asyncio
 import heapq
 import logging
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable
 from functools import partial
 
@@ -59,7 +60,7 @@ class Worker:
         self._residents: dict[str, Resident] = {}
         self._parked: dict[Resident, float] = {}
         """When each is to be unloaded."""
-        self._ready: dict[Resident, None] = {}
+        self._ready: deque[Resident] = deque()
         self._loading = self._busy_slices = 0
         self._slice_due = self._aborted = False
         self._eviction: asyncio.TimerHandle | None = None
@@ -183,7 +184,10 @@ class Worker:
         return Claimant(self.id, self._home_queues, self.queues, self._dispatcher.backlog, room, free - _KEPT_FOR_WAKES)
 
     def schedule(self, resident: Resident) -> None:
-        self._ready[resident] = None
+        if resident.scheduled:
+            return
+        resident.scheduled = True
+        self._ready.append(resident)
         if not self._slice_due:
             self._slice_due = True
             self.environment.call_for_turns(self._loop, self._run_slice)
@@ -220,11 +224,14 @@ class Worker:
         deadline = time.perf_counter() + self.environment.slice_seconds
         try:
             while ready and time.perf_counter() < deadline:
-                resident = next(iter(ready))
-                del ready[resident]
+                resident = ready.popleft()
+                resident.scheduled = False
                 watchdog.visits += 1
                 watchdog.execution = resident.execution
-                self._visit(resident)
+                try:
+                    resident.visit()
+                except (Exception, Unloaded) as error:
+                    _block_for_fault(resident, error)
         except (KeyboardInterrupt, SystemExit):
             self.abort()  # A turn was cut short, so nothing in memory can be trusted.
             raise
@@ -244,13 +251,6 @@ class Worker:
         if self._busy_slices % 4 == 0 and self.committer.awaits_database:
             time.sleep(0.000001)
 
-    def _visit(self, resident: Resident) -> None:
-        try:
-            resident.visit()
-        except (Exception, Unloaded) as error:
-            log.exception("run %r met an error inside kit", resident.row.id, extra={"run_id": resident.row.id})
-            resident.block(f"kit could not go on with it: {error!r}")
-
     def _evict_in(self, delay: float) -> None:
         if self._eviction is not None:
             self._eviction.cancel()
@@ -268,3 +268,8 @@ class Worker:
             self.drop(resident)
         if self._parked:
             self._evict_in(0)
+
+
+def _block_for_fault(resident: Resident, error: BaseException) -> None:
+    log.error("run %r met an error inside kit", resident.row.id, exc_info=error, extra={"run_id": resident.row.id})
+    resident.block(f"kit could not go on with it: {error!r}")

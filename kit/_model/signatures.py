@@ -25,12 +25,15 @@ class Signature:
         self.defaults = {p.name: p.default for p in listed if p.default is not p.empty}
         self._plain = all(p.kind is p.POSITIONAL_OR_KEYWORD for p in listed)
         self._names = list(self.parameters)
-        self._required = len(listed) - len(self.defaults)
+        self._plain_counts = set(range(len(listed) - len(self.defaults), len(listed) + 1) if self._plain else ())
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The given arguments by name. Raises `TypeError` as the call itself would."""
-        if self._plain and not kwargs and self._required <= len(args) <= len(self._names):
-            return dict(zip(self._names, args))  # noqa: B905 (defaults make it uneven)
+        if not kwargs and len(args) in self._plain_counts:
+            bound: dict[str, Any] = {}
+            for value in args:
+                bound[self._names[len(bound)]] = value
+            return bound
         try:
             return self._signature.bind(*args, **kwargs).arguments
         except TypeError as error:

@@ -13,28 +13,6 @@ if TYPE_CHECKING:
     from .execution import Execution
 
 
-class Blame:
-    """The turn at which each failure began, which is where `resume` goes back to."""
-
-    def __init__(self) -> None:
-        self._origins: dict[int, tuple[BaseException, int]] = {}
-
-    def note(self, error: BaseException, seq: int) -> None:
-        self._origins.setdefault(id(error), (error, seq))
-
-    def clear(self) -> None:
-        self._origins.clear()
-
-    def origin(self, error: BaseException | None, seen: set[int]) -> int | None:
-        if error is None or id(error) in seen:
-            return None
-        seen.add(id(error))
-        if id(error) in self._origins:
-            return self._origins[id(error)][1]
-        causes = error.exceptions if isinstance(error, BaseExceptionGroup) else (error.__cause__, error.__context__)
-        return min(filter(None, (self.origin(cause, seen) for cause in causes)), default=None)
-
-
 def conclude(execution: "Execution", main: Task[Any]) -> Ending:
     cancelled = execution.cancelled
     try:
@@ -52,9 +30,19 @@ def conclude(execution: "Execution", main: Task[Any]) -> Ending:
 
 def _fail(execution: "Execution", error: BaseException) -> Ending:
     execution.successor = None
-    execution.failed_at = execution.blame.origin(error, set()) or execution.seq
+    execution.failed_at = _origin(execution, error, set()) or execution.seq
     if hooks.is_foreign_future_error(error):
         cause, error = error, misuse("a future, lock or queue of another event loop", stacks.raising_line(error))
         error.__cause__ = cause
     execution.error = error
     return failures.failed(error)
+
+
+def _origin(execution: "Execution", error: BaseException | None, seen: set[int]) -> int | None:
+    if error is None or id(error) in seen:
+        return None
+    seen.add(id(error))
+    if id(error) in execution.blamed:
+        return execution.blamed[id(error)][1]
+    causes = error.exceptions if isinstance(error, BaseExceptionGroup) else (error.__cause__, error.__context__)
+    return min(filter(None, (_origin(execution, cause, seen) for cause in causes)), default=None)

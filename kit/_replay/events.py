@@ -36,7 +36,7 @@ def _done(execution: "Execution", event: records.Done) -> None:
         pending.future.settle(pending.codec.decode(ending.value) if pending.codec else None)
     elif not pending.future.done():
         error = failures.error_of(ending, pending.issued.target)
-        execution.blame.note(error, execution.seq)
+        execution.blame(error, execution.seq)
         waiter = pending.future if pending.linked is None or pending.linked.done() else pending.linked
         waiter.settle(None, error)
         if pending.linked is not None and pending.future.done() and not pending.future.cancelled():

@@ -12,11 +12,10 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator
-from functools import partial
 from typing import Any, Protocol
 
 from .._model import limits
-from .._model.effects import Effect, Invocation
+from .._model.effects import CancelRun, Effect, Invocation
 from .._model.errors import PayloadError, UsageError
 from .._model.records import Cancelled, Created, Done, Ending, Event, Fired, Issued, Started, Turn, standing_turns
 from .._model.times import NEVER, SECOND
@@ -34,6 +33,7 @@ from .unwinding import Unloaded as Unloaded
 
 log = logging.getLogger("kit")
 _REFUSALS = 100
+_NONE: frozenset[str] = frozenset()
 
 
 class Program(Protocol):
@@ -42,10 +42,24 @@ class Program(Protocol):
     def begin(self, arguments: dict[str, bytes]) -> Coroutine[Any, Any, Any]: ...
 
 
+class _CallFuture(PatientFuture[Any]):
+    """The end of a step or an awaited child. It only names its call, so that the two make no cycle."""
+
+    __slots__ = ("call",)
+    call: str
+
+    def _stop_work(self) -> bool:
+        execution: Execution | None = self.get_loop().owner  # type: ignore[attr-defined]
+        if execution is None or (pending := execution.pending.get(self.call)) is None:
+            return False
+        child = pending.issued.target
+        return execution.stop(pending, CancelRun(None, child) if child else None)
+
+
 class Execution:
     __slots__ = (
         "_answered", "_fault", "_issued", "_leftovers", "_marked_patches", "_on_intrusion", "_patches",
-        "_refusals_left", "_script", "_turn", "_turn_began", "blame", "cancelled", "cancelled_at",
+        "_refusals_left", "_script", "_turn", "_turn_began", "blamed", "cancelled", "cancelled_at",
         "changed_steps", "channels", "created", "effects", "ending", "error", "failed_at", "lead", "length",
         "loop", "main", "now", "pending", "program", "recorded", "run_id", "seed", "seq", "started_at",
         "successor", "timeout", "timers",
@@ -78,16 +92,16 @@ class Execution:
         self.seq = self.cancelled_at = 0
         self.program = program
         self.main: Task[Any] | None = None
-        self.blame = endings.Blame()
+        self.blamed: dict[int, tuple[BaseException, int]] = {}
         self._on_intrusion = on_intrusion
         self._script: deque[tuple[int, Turn]] = deque()
         self._turn: Turn | None = None
         self._issued: list[Issued] = []
         self._turn_began = 0
-        self._leftovers = Leftovers(self.loop)
-        self._answered: set[str] = set()
+        self._leftovers: Leftovers | None = None
+        self._answered = _NONE
         """Calls whose end is in the loaded history, so that they will not be executed."""
-        self._marked_patches: set[str] = set()
+        self._marked_patches = _NONE
         self._patches: dict[str, bool] = {}
         self._fault: Blocked | None = None
         self._refusals_left = 0
@@ -120,12 +134,12 @@ class Execution:
                 if self._issued != turn.calls or (self.ending is not None) != turn.ended:
                     divergence.check(self, turn, self._issued)
                 self.recorded = None
-        self._answered.clear()
+        self._answered = _NONE
         return True
 
     def deliver(self, event: Event, wall: int, budget: int) -> Turn | None:
         """Begin a new turn and `proceed` with it."""
-        at = max(wall, self.now)
+        at = wall if wall > self.now else self.now
         if type(event) is Fired and self.lead:
             timer = self.timers.pending[event.call]
             at = max(at, round(timer.run_time * SECOND))
@@ -145,9 +159,7 @@ class Execution:
         self.loop.close()
         # What refers back to this object is let go, so that it is freed without the garbage collector.
         self.recorded = self.error = self.main = self._on_intrusion = None
-        for pending in self.pending.values():
-            pending.future.on_cancel = None
-        self.blame.clear()
+        self.blamed.clear()
 
     def waits(self) -> Iterator[str]:
         """What the run waits for, other than timers."""
@@ -194,19 +206,26 @@ class Execution:
 
     def issue_step(self, name: str, fingerprint: bytes, codec: Codec, definition: Any, given: Arguments) -> PendingStep:
         branch, id = self.next_call()
-        step = PendingStep(Issued(id, "step", name, fingerprint), branch, PatientFuture(loop=self.loop), codec)
+        step = PendingStep(Issued(id, "step", name, fingerprint), branch, self._future_of(id), codec)
         if id not in self._answered:
             step.definition, step.arguments = definition, given.copied()
-        step.future.on_cancel = partial(self.stop, step)
         self.pending[id] = self.changed_steps[id] = step
         self._issued.append(step.issued)
         return step
 
-    def issue(self, branch: Branch, issued: Issued, effect: Effect, codec: Codec | None = None) -> Pending:
-        pending = self.pending[issued.id] = Pending(issued, branch, PatientFuture(loop=self.loop), codec)
+    def issue(
+        self, branch: Branch, issued: Issued, effect: Effect, codec: Codec | None = None, stoppable: bool = False
+    ) -> Pending:
+        future = self._future_of(issued.id) if stoppable else PatientFuture(loop=self.loop)
+        pending = self.pending[issued.id] = Pending(issued, branch, future, codec)
         self._issued.append(issued)
         self.emit(effect)
         return pending
+
+    def _future_of(self, call: str) -> PatientFuture[Any]:
+        future = _CallFuture(loop=self.loop)
+        future.call = call
+        return future
 
     def stop(self, pending: Pending, effect: Effect | None = None) -> bool:
         """Withdraw a call. Returns whether its end is still to come."""
@@ -238,6 +257,10 @@ class Execution:
         if self.main is not None and asyncio.current_task(self.loop) is not self.main:
             self.main.cancel()
         return Continuing()
+
+    def blame(self, error: BaseException, seq: int) -> None:
+        """Note the turn at which this failure began, which is where `resume` would go back to."""
+        self.blamed.setdefault(id(error), (error, seq))
 
     def is_unwinding(self, error: BaseException) -> bool:
         """Whether `error` only clears the stack, for unloading or `continue_as_new`, and is no failure."""
@@ -305,9 +328,11 @@ class Execution:
                 raise self._fault
             if self.main is None or not self.main.done() or self.ending is not None:
                 return True
-            if not self._leftovers.cancel():
-                if not self.loop.tasks:
-                    self.ending = endings.conclude(self, self.main)
+            if self.loop.is_vacant():
+                self.ending = endings.conclude(self, self.main)
+                return True
+            self._leftovers = self._leftovers or Leftovers(self.loop)
+            if not self._leftovers.cancel() and self.loop.tasks:
                 return True
         if self.loop.callbacks_run - self._turn_began > limits.CALLBACKS_PER_TURN:
             raise self._fault or Blocked(

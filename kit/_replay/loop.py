@@ -138,6 +138,9 @@ class Loop(asyncio.AbstractEventLoop):
             return self._no_task
         raise UsageError("a task made with asyncio.Task() cannot replay; use asyncio.create_task()")
 
+    def is_vacant(self) -> bool:
+        return not self.tasks and not self._generators
+
     def close_generators(self) -> bool:
         """Start closing the async generators that were left unfinished. Returns whether there were any."""
         unfinished, self._generators = self._open_generators(), []
@@ -160,7 +163,7 @@ class Loop(asyncio.AbstractEventLoop):
         if self.closed:
             return
         self.closed = True
-        if self.tasks or self._generators:
+        if not self.is_vacant():
             with self:
                 for _ in range(100):
                     for task in list(self.tasks):
@@ -239,7 +242,7 @@ class Loop(asyncio.AbstractEventLoop):
         self, coro: Any, branch: Branch, name: Any = None, context: Any = None, kind: type[Task[Any]] = Task
     ) -> Task[Any]:
         coro = coro.coroutine() if isinstance(coro, Deferred) else coro
-        task = kind(coro, branch, loop=self, name=name or f"Task-{branch.path}", context=context)
+        task = kind(coro, branch, self, name or f"Task-{branch.path}", context)
         if branch.task is None:
             branch.task = task
         self.tasks[task] = None

@@ -48,18 +48,18 @@ class Branch:
 
 
 class Task(asyncio.Task[T]):
-    branch: Branch
-    rank: int
+    __slots__ = ("branch", "handling", "rank")
+
     cancelled_in: object = None
     """The await at which an anyio scope last cancelled it."""
     cancels_in_place = 0
-    handling = True
-    """Whether it was handling an exception at its last wait, or has been cancelled since."""
 
-    def __init__(self, coroutine: Coroutine[Any, Any, T], branch: Branch, **options: Any) -> None:
+    def __init__(self, coroutine: Coroutine[Any, Any, T], branch: Branch, loop: Any, name: str, context: Any) -> None:
         self.branch = branch
         self.rank = branch.rank
-        super().__init__(coroutine, **options)
+        self.handling = True
+        """Whether it was handling an exception at its last wait, or has been cancelled since."""
+        super().__init__(coroutine, loop=loop, name=name, context=context)
 
     def __hash__(self) -> int:
         return self.rank
@@ -106,7 +106,7 @@ class PatientFuture(asyncio.Future[T]):
             return False
         if self._request is None:
             self._request = (msg,)
-            if self.on_cancel is None or not self.on_cancel():
+            if not self._stop_work():
                 return super().cancel(msg)
         elif hooks.is_anyio_cancel(self._request[0]):
             self._request = (msg,)  # An anyio scope swallows its own cancel, but must not swallow another.
@@ -114,10 +114,12 @@ class PatientFuture(asyncio.Future[T]):
             return super().cancel(msg)
         return True
 
+    def _stop_work(self) -> bool:
+        return self.on_cancel is not None and self.on_cancel()
+
     def settle(self, value: T, error: BaseException | None = None) -> None:
         if self.done():
             return
-        self.on_cancel = None  # It refers back to the call, whose arguments can be freed now.
         if self._request is not None:
             super().cancel(self._request[0])
         elif error is None:

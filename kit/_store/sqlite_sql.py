@@ -117,4 +117,5 @@ def _statement(bulk: Bulk, size: int) -> str:
     values = ", ".join([f"({', '.join('?' * len(bulk.columns))})"] * size)
     if bulk.delete:
         return f"DELETE FROM {bulk.table} WHERE ({bulk.names}) IN (SELECT * FROM (VALUES {values}))"
-    return f"INSERT INTO {bulk.table} ({bulk.names}) VALUES {values} {bulk.on_conflict}"
+    # Any error ends the whole transaction anyway. Saying so spares SQLite a journal for each statement.
+    return f"INSERT OR ROLLBACK INTO {bulk.table} ({bulk.names}) VALUES {values} {bulk.on_conflict}"

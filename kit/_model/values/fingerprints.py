@@ -28,7 +28,7 @@ _pack_sorted = msgspec.msgpack.Encoder(order="deterministic").encode
 _blank = blake2b(digest_size=12, person=_VERSION)
 
 
-class Arguments(msgspec.Struct, eq=False):
+class Arguments(msgspec.Struct, eq=False, gc=False):
     """A call's arguments, by name. Those that hold no data, such as a client, count by their type."""
 
     values: dict[str, Any]
@@ -38,10 +38,9 @@ class Arguments(msgspec.Struct, eq=False):
     """Whether the fingerprint, once taken, counted anything by its type alone."""
     _as_is: frozenset[type] = SCALARS
 
-    @property
     def fingerprint(self) -> bytes:
         try:
-            scalar = not self._defaults and SCALARS.issuperset(map(type, self.values.values()))
+            scalar = not self._defaults and self._all_scalar()
             canonical = _pack_sorted(self.values if scalar else self._canonical_arguments())
         except (OverflowError, UnicodeError):  # So rare that each int and str is looked at only now.
             self._as_is = SCALARS - {int, str}
@@ -52,13 +51,19 @@ class Arguments(msgspec.Struct, eq=False):
 
     def copied(self) -> dict[str, Any]:
         """The values, with the data among them copied and everything else shared."""
-        if SCALARS.issuperset(map(type, self.values.values())):
+        if self._all_scalar():
             return self.values
         copies: dict[int, Any] = {}
         try:
             return {name: it if name == self._receiver else copy_data(it, copies) for name, it in self.values.items()}
         except RecursionError:
             raise PayloadError("a step's argument is nested too deeply to copy; flatten it") from None
+
+    def _all_scalar(self) -> bool:
+        for value in self.values.values():  # noqa: SIM110 (a third of the time of `all`)
+            if type(value) not in SCALARS:
+                return False
+        return True
 
     def _canonical_arguments(self) -> dict[str, Any]:
         canonical = {}
