@@ -110,26 +110,21 @@ def on_sqlite(runner, workloads, rounds, chart):
 
 
 def on_postgres(runner, rounds):
-    import asyncpg
-
     from tests.support.postgres import Server
-
-    async def query(statement):
-        connection = await asyncpg.connect(server.url)
-        try:
-            return await connection.fetchval(statement)
-        finally:
-            await connection.close()
+    from tests.support.sql import query
 
     def new_database():
         name = f"bench_{uuid.uuid4().hex}"
-        asyncio.run(query(f"CREATE DATABASE {name}"))
+        asyncio.run(query(server.url, f"CREATE DATABASE {name}"))
         return f"{server.url.rpartition('/')[0]}/{name}"
 
+    def last_transaction():
+        return asyncio.run(query(server.url, "SELECT txid_current()"))[0][0]
+
     def commits(engine, workload):
-        before = asyncio.run(query("SELECT txid_current()"))
+        before = last_transaction()
         runner.measure(engine, workload, new_database())
-        return asyncio.run(query("SELECT txid_current()")) - before
+        return last_transaction() - before
 
     def rows(workload):
         title, unit = ROWS[workload]

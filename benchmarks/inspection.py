@@ -21,6 +21,7 @@ import kit
 from kit._cli.app import run as run_command
 from kit._store.rows import Gate
 from kit.ui import dashboard
+from tests.support.sql import query
 
 LIST_DATABASE_MS = 100
 OPEN_MS = 1000
@@ -134,17 +135,6 @@ async def report(location, runs):
     return met and whole <= OPEN_MS
 
 
-async def administer(url, statement):
-    """For statements that cannot be part of an engine's transaction."""
-    import asyncpg
-
-    connection = await asyncpg.connect(url)
-    try:
-        await connection.execute(statement)
-    finally:
-        await connection.close()
-
-
 async def main(url, runs, checkpoints):
     async with AsyncExitStack() as stack:
         if url is None:
@@ -152,11 +142,11 @@ async def main(url, runs, checkpoints):
         else:
             schema = f"inspection_{uuid.uuid4().hex}"
             location = f"{url}{'&' if '?' in url else '?'}schema={schema}"
-            stack.push_async_callback(administer, url, f"DROP SCHEMA IF EXISTS {schema} CASCADE")
+            stack.push_async_callback(query, url, f"DROP SCHEMA IF EXISTS {schema} CASCADE")
         print(f"Storing {runs:,} runs, and one with {checkpoints:,} steps...")
         await fill(location, runs, checkpoints)
         if url is not None:
-            await administer(url, f"VACUUM ANALYZE {schema}.kit_runs")  # As autovacuum soon would.
+            await query(url, f"VACUUM ANALYZE {schema}.kit_runs")  # As autovacuum soon would.
         return await report(location, runs)
 
 

@@ -1,7 +1,7 @@
 """A tool-calling agent with streamed tokens and a human approval. Run it with `python examples/agent_loop.py`.
 
-A restart repeats no finished model call or tool, and the wait for approval needs no process to be up.
-The model is a resource: pass `main` anything that has `Model`'s one method.
+With a path in place of `":memory:"`, a restart repeats no finished model call or tool, and the wait for approval
+needs no process to be up. The model is a resource: pass `main` anything that has `Model`'s one method.
 """
 
 import asyncio

@@ -2,14 +2,16 @@
 
 import sys
 
+from ._model.errors import missing_extra
+
 
 def main() -> None:
     try:
         from ._cli.app import run
     except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] not in ("rich", "typer"):
+        if (module := (error.name or "").partition(".")[0]) not in ("rich", "typer"):
             raise
-        sys.exit("""kit: the command needs the cli extra, durable-kit[cli]. In kit's folder: pip install ".[cli]\"""")
+        sys.exit(f"kit: {missing_extra('the command', module, 'cli')}")
     sys.exit(run(sys.argv[1:]))
 
 

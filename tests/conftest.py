@@ -7,7 +7,7 @@ import pytest
 
 from kit.testing import Sandbox
 
-from .support import postgres
+from .support import postgres, sql
 
 
 def missing(what):
@@ -39,15 +39,7 @@ def postgres_url(postgres_server_url):
     schema = f"test_{uuid.uuid4().hex}"
     yield f"{postgres_server_url}{'&' if '?' in postgres_server_url else '?'}schema={schema}"
     if os.environ.get("KIT_TEST_POSTGRES_URL"):
-        asyncio.run(_drop_schema(postgres_server_url, schema))
-
-
-async def _drop_schema(url, schema):
-    import asyncpg
-
-    connection = await asyncpg.connect(url)
-    await connection.execute(f"DROP SCHEMA IF EXISTS {schema} CASCADE")
-    await connection.close()
+        asyncio.run(sql.query(postgres_server_url, f"DROP SCHEMA IF EXISTS {schema} CASCADE"))
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import pytest
 
 import kit
 import kit.testing
+import kit.ui
 
 from .examples import run_page
 from .examples.programs import ROOT, python
@@ -58,7 +59,7 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_reference_has_every_public_name():
-    names = [*kit.__all__, *kit.testing.__all__]
+    names = [*kit.__all__, *kit.testing.__all__, *kit.ui.__all__]
     for kind in (kit.Engine, kit.Run, kit.RunInfo, kit.ScheduleInfo, kit.Checkpoint, kit.testing.Sandbox):
         names += [name for name in vars(kind) if not name.startswith("_")]
     code = " ".join(re.findall(r"`(.*?)`", prose(ROOT / "docs/reference.md")))

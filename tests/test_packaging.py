@@ -8,7 +8,8 @@ import zipfile
 import pytest
 
 from .conftest import missing
-from .examples.programs import EXAMPLES, ROOT
+from .examples.programs import EXAMPLES
+from .support import ROOT
 
 
 def run(*command, cwd, **environment):

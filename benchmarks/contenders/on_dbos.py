@@ -1,4 +1,4 @@
-"""On SQLite, with the settings that DBOS was fastest with. On PostgreSQL, with its defaults."""
+"""On SQLite, with the settings that DBOS was fastest with. On PostgreSQL, only its polling is changed."""
 
 import sqlite3
 from contextlib import asynccontextmanager, closing

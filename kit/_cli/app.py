@@ -4,7 +4,7 @@ import asyncio
 import inspect
 from collections.abc import Callable
 from functools import wraps
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
@@ -61,10 +61,25 @@ def _app() -> typer.Typer:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
+    app.callback()(_options)
     for group, commands in _COMMANDS.items():
         for command in commands:
             app.command(command.__name__.rstrip("_"), rich_help_panel=group)(_blocking(command))
     return app
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        terminal.say(f"kit {version('durable-kit')}")
+        raise typer.Exit
+
+
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show kit's version and exit.")] = False,
+) -> None:
+    """Typer takes the options that go before a command from this signature."""
 
 
 def _blocking(command: Callable[..., Any]) -> Callable[..., Any]:

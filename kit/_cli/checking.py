@@ -11,6 +11,7 @@ import typer
 
 from .._engine import admin
 from .._engine.engine import Engine
+from .._engine.watchdog import Watchdog
 from .._model.errors import RunBlocked, RunNotFound
 from .._model.records import OPEN, Status
 from ..ui._text import counted
@@ -41,7 +42,11 @@ def check(
 ) -> None:
     """Replay every open run against today's code. It runs no step and changes no run."""
     with redirect_stdout(sys.stderr):  # The user's code may print.
-        findings = asyncio.run(_replay_open_runs(engine_for(target, db)))
+        served, watchdog = engine_for(target, db), Watchdog()
+        try:
+            findings = asyncio.run(_replay_open_runs(served, watchdog))
+        finally:
+            watchdog.stop()
     if as_json:
         terminal.print_json(findings)
     else:
@@ -52,10 +57,10 @@ def check(
         raise typer.Exit(terminal.Exit.NO)
 
 
-async def _replay_open_runs(served: Engine) -> _Findings:
+async def _replay_open_runs(served: Engine, watchdog: Watchdog) -> _Findings:
     from rich.progress import track
 
-    from ..testing import replay
+    from ..testing._replays import replayed
 
     workflows = admin.workflows(served)
     async with admin.client_of(served) as engine:
@@ -64,7 +69,8 @@ async def _replay_open_runs(served: Engine) -> _Findings:
         ours = [it for it in runs if it.workflow in workflows]
         for info in track(ours, "Replaying", console=terminal.err, transient=True, disable=not sys.stderr.isatty()):
             try:
-                await replay(await (await engine.get(info.id)).history(), workflows.values())
+                async with replayed(await (await engine.get(info.id)).history(), workflows, watchdog):
+                    pass
             except RunNotFound:  # It has closed and been deleted since.
                 continue
             except RunBlocked as reason:

@@ -14,7 +14,7 @@ from .._engine.history import Checkpoint, History
 from .._engine.info import RunInfo
 from .._model.errors import UsageError
 from .._model.records import Status
-from ..ui._operations import MESSAGES, age, ending, remarks, rhythm, waiting_for
+from ..ui._operations import MESSAGES, age, ending, is_error, remarks, rhythm, waiting_for
 from ..ui._text import Excerpt, duration, excerpt, relative, stamp, value_text
 from . import terminal
 from .options import AsJson, Database, OfParent, OfWorkflow, RunId, Statuses
@@ -28,7 +28,7 @@ _EVERYTHING = 2**31 - 1
 _NEXT_STEP = {
     Status.PAUSED: "To continue",
     Status.BLOCKED: "Deploy the fix, then",
-    Status.FAILED: "Fix the cause, then",
+    Status.FAILED: "Fix the cause. Fork the run if its failure has had effects, and otherwise",
 }
 
 
@@ -42,7 +42,7 @@ async def list_(
     as_json: AsJson = False,
 ) -> None:
     """List runs, newest first."""
-    async with admin.ExistingEngine(db) as engine:
+    async with admin.client(db) as engine:
         runs, now = await engine.list(status, workflow, parent, limit + 1, after), admin.now(engine)
     if as_json:
         terminal.print_json(runs[:limit])
@@ -65,7 +65,7 @@ async def show(
 ) -> None:
     """Show what a run waits for, why it failed, its timeline and its children."""
     most_children = _EVERYTHING if everything or as_json else _RECENT_CHILDREN
-    async with admin.ExistingEngine(db) as engine:
+    async with admin.client(db) as engine:
         run = await engine.get(id)
         info, history, now = await run.info(), await run.history(), admin.now(engine)
         children = await engine.list(parent=id, limit=most_children + 1)
@@ -93,7 +93,7 @@ async def export(
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A file, instead of standard output.")] = None,
 ) -> None:
     """Write a run's history as JSON that kit.testing.replay loads."""
-    async with admin.ExistingEngine(db) as engine:
+    async with admin.client(db) as engine:
         history = await (await engine.get(id)).history()
     if output is None:
         sys.stdout.buffer.write(history.to_json())
@@ -107,7 +107,7 @@ async def export(
 
 async def schedules(db: Database, as_json: AsJson = False) -> None:
     """List the schedules."""
-    async with admin.ExistingEngine(db) as engine:
+    async with admin.client(db) as engine:
         found, now = await engine.schedules(), admin.now(engine)
     if as_json:
         terminal.print_json(found)
@@ -120,7 +120,7 @@ async def schedules(db: Database, as_json: AsJson = False) -> None:
 
 async def queues(db: Database, as_json: AsJson = False) -> None:
     """List the queues that are served or hold runs."""
-    async with admin.ExistingEngine(db) as engine:
+    async with admin.client(db) as engine:
         found = await admin.queues(engine)
     if as_json:
         terminal.print_json(found)
@@ -195,7 +195,7 @@ def _print_contents(it: Checkpoint, title: str, most: int | None) -> None:
         terminal.block(shown.text)
         if shown.cut:
             terminal.say(text(f"Cut short: add --checkpoint {it.seq} for all of it.", "dim"))
-    if it.error and it.error != it.kind:
+    if it.error and is_error(it):
         terminal.heading("Traceback" if it.traceback else "Error")
         terminal.block(it.traceback or it.error)
 

@@ -27,7 +27,7 @@ def engine_for(target: str, database: str | None, create: bool = False) -> Engin
             )
         if database is None:
             raise UsageError("name the database with --db or KIT_DB")
-        engine = (Engine if create else admin.ExistingEngine)(database, workflows)
+        engine = admin.moved(Engine(database, workflows), database, create)
     if not admin.workflows(engine):
         raise UsageError(f"{target} has no workflows")
     return engine

@@ -13,7 +13,7 @@ import typer
 
 from .._engine import admin
 from .._engine.engine import Engine
-from .._model.errors import UsageError
+from .._model.errors import UsageError, missing_extra
 from ..ui import dashboard
 from . import terminal
 from .loading import engine_for
@@ -40,14 +40,14 @@ async def ui(
 ) -> None:
     """Serve the dashboard, and print a link that opens it."""
     if missing := [name for name in ("jinja2", "starlette", "uvicorn") if importlib.util.find_spec(name) is None]:
-        raise UsageError(f"the dashboard needs {missing[0]}; install durable-kit[ui]")
+        raise missing_extra("the dashboard", missing[0], "ui")
     import uvicorn
 
     from ..ui._guard import token_gate
 
     terminal.start_logging(logging.WARNING)
     token = secrets.token_urlsafe(24)
-    async with admin.ExistingEngine(db) as engine:
+    async with admin.client(db) as engine:
         with _listen(host, port) as listener:
             address, port = listener.getsockname()[:2]
             app = dashboard(engine, authorize=token_gate(token, cookie=f"kit-token-{port}"))

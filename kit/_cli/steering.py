@@ -9,7 +9,6 @@ from typing import Annotated, Any
 import typer
 
 from .._engine import admin
-from .._engine.engine import Engine
 from .._engine.info import RunInfo
 from .._engine.run import Run
 from .._model.effects import StartOptions
@@ -60,7 +59,7 @@ def start(
     given = read_json(arguments)
 
     async def begin() -> None:
-        async with (Engine if create else admin.ExistingEngine)(db) as engine:
+        async with admin.client(db, create) as engine:
             run = await admin.start_untyped(engine, workflow, given, id, options)
             info = await run.info()
             if not wait:
@@ -85,7 +84,7 @@ def send(
     given = read_json(value)
 
     async def deliver() -> None:
-        async with admin.ExistingEngine(db) as engine:
+        async with admin.client(db) as engine:
             await admin.send_untyped(await engine.get(id), signal, given, key)
 
     asyncio.run(deliver())
@@ -136,7 +135,7 @@ async def fork(
     as_json: AsJson = False,
 ) -> None:
     """Start a new run from a copy of a run's history before a checkpoint, and print its id."""
-    async with admin.ExistingEngine(db) as engine:
+    async with admin.client(db) as engine:
         run = await (await engine.get(source)).fork(at, id)
         terminal.report(as_json, await run.info(), run.id)
 
@@ -156,7 +155,7 @@ async def _print_result(run: Run[Any], as_json: bool) -> None:
 
 
 async def _repair_one(repair: Repair, db: str, id: str, as_json: bool) -> None:
-    async with admin.ExistingEngine(db) as engine:
+    async with admin.client(db) as engine:
         run = await engine.get(id)
         before = await run.info()
         await getattr(run, repair)()
@@ -199,7 +198,7 @@ def _repair_one_or_many(
 
 
 async def _matching(db: str, statuses: Sequence[Status], workflow: str | None, parent: str | None) -> list[RunInfo]:
-    async with admin.ExistingEngine(db) as engine:
+    async with admin.client(db) as engine:
         return await admin.every_run(engine, statuses, workflow, parent)
 
 
@@ -213,7 +212,7 @@ async def _repair_each(repair: Repair, db: str, ids: list[str]) -> dict[str, str
         except (RunNotFound, RunClosed, UsageError) as error:
             refused[id] = str(error)
 
-    async with admin.ExistingEngine(db) as engine:
+    async with admin.client(db) as engine:
         for first in range(0, len(ids), _REPAIRS_AT_ONCE):
             await asyncio.gather(*map(attempt, ids[first : first + _REPAIRS_AT_ONCE]))
     return refused

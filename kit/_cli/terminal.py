@@ -88,10 +88,10 @@ def heading(title: str) -> None:
     say(text(title, "bold"))
 
 
-def block(content: str, style: str = "") -> None:
+def block(content: str) -> None:
     """Indented, so that no line of it can pass for one of ours."""
     for line in content.rstrip("\n").split("\n"):
-        say("  ", text(line, style))
+        say("  ", line)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str | Text]], crop: bool = True) -> None:

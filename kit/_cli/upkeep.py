@@ -23,11 +23,11 @@ def prune(
     """Delete the runs that closed long ago, failed ones included. Their ids can then start new runs."""
 
     async def name() -> str:
-        async with admin.ExistingEngine(db) as engine:  # A wrong database is refused before the question.
+        async with admin.client(db) as engine:  # A wrong database is refused before the question.
             return admin.label(engine)
 
     async def delete() -> int:
-        async with admin.ExistingEngine(db) as engine:
+        async with admin.client(db) as engine:
             return await admin.prune(engine, older_than)
 
     if not yes:
@@ -44,7 +44,7 @@ async def backup(
     """Write a consistent copy of a SQLite database, which may be in use."""
     if "://" in path:
         raise UsageError("backup writes a file; to move a database to PostgreSQL, use `kit copy`")
-    async with admin.ExistingEngine(db) as engine:
+    async with admin.client(db) as engine:
         await engine.backup(path)
     terminal.report(as_json, {"path": path}, f"Backed up to {path}.")
 

@@ -1,5 +1,6 @@
 """What the command line and the dashboard need beyond the public API. None of it needs the runs' code."""
 
+import copy
 import os
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
@@ -24,21 +25,12 @@ from .._store.rows import RunRow
 from .._store.seam import Sql
 from .._store.sqlite import Sqlite
 from .engine import Engine
-from .environment import Environment
 from .info import RunInfo, live_engines, run_infos
 from .retention import BATCH
 from .run import Run, start_run
-from .session import Session
 
 MOST_COUNTED = 10_000
 _PAGE = 2000
-
-
-class ExistingEngine(Engine):
-    """An engine that refuses to create its database, so that a mistyped path is an error."""
-
-    def _new_session(self) -> Session:
-        return Session(self._settings, self._new_database(create=False), Environment())
 
 
 class QueueInfo(msgspec.Struct, frozen=True):
@@ -48,21 +40,20 @@ class QueueInfo(msgspec.Struct, frozen=True):
     queued: int
 
 
-def moved(engine: Engine, database: str, create: bool) -> Engine:
-    """A new engine with the workflows, resources, queues and options of `engine`, on another database."""
-    settings = engine._settings
-    twin = (Engine if create else ExistingEngine)(
-        database, durability=settings.durability, lease=settings.lease / SECOND
-    )
-    twin._settings = settings
+def moved(engine: Engine, database: str | os.PathLike[str], create: bool) -> Engine:
+    """A copy of an unopened engine, on another database."""
+    twin = copy.copy(engine)
+    twin._point_at(database, create)
     return twin
 
 
+def client(database: str | os.PathLike[str], create: bool = False) -> Engine:
+    """An engine that runs and prunes nothing. Without `create`, a mistyped path is an error."""
+    return moved(Engine(database), database, create)
+
+
 def client_of(engine: Engine) -> Engine:
-    """An engine on the same database, which must exist, that runs and prunes nothing."""
-    client = ExistingEngine(":memory:")
-    client._new_database, client._label = engine._new_database, engine._label
-    return client
+    return client(engine._location)
 
 
 def label(engine: Engine) -> str:
@@ -125,9 +116,9 @@ def _check_size(size: int) -> None:
         raise PayloadError(f"the JSON takes {size:,} bytes, over the limit of {limits.PAYLOAD_BYTES:,}")
 
 
-async def counts(engine: Engine, workflow: str | None = None, most: int = MOST_COUNTED) -> dict[Status, int]:
-    """The number of runs with each status. Counting stops at `most`, so that it is quick at any size."""
-    return await engine._open("counts").committer.read(reads.counts, workflow, most)
+async def counts(engine: Engine, workflow: str | None = None) -> dict[Status, int]:
+    """The number of runs with each status. Counting stops at `MOST_COUNTED`, so that it is quick at any size."""
+    return await engine._open("counts").committer.read(reads.counts, workflow, MOST_COUNTED)
 
 
 async def queues(engine: Engine) -> list[QueueInfo]:

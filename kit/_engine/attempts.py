@@ -84,7 +84,8 @@ class Attempt:
         self._bench = bench
         self._listener = listener
         self._row = listener.row
-        self._in_thread = self._stopping = self._timed_out = False
+        self._in_thread = self._stopping = self._timed_out = self._returned = False
+        self._ending: Ending | None = None
         bench.attempts.add(self)
         self.task = bench.loop.create_task(self._run(), context=bench.context.copy())
 
@@ -165,7 +166,7 @@ class Attempt:
         try:
             with self._bench.telemetry.step(self._row, step.name, self.number):
                 value = await self._call(arguments)
-                ending = Ending(Status.COMPLETED, step.signature.result.encode(value))
+                ending = self._ending or self._completed(value)
         except (KeyboardInterrupt, SystemExit, GeneratorExit):
             raise
         except BaseException as error:
@@ -203,9 +204,12 @@ class Attempt:
     async def _in_a_thread(self, call: Callable[[], Any]) -> Any:
         def guarded() -> Any:
             try:
-                return call()
+                value = call()
             except SystemExit as exit:  # In plain Python too, that would end only the thread.
                 raise RuntimeError(f"step {self.step.name} called sys.exit({exit.code!r})") from exit
+            if not inspect.iscoroutine(value):
+                self._ending = self._completed(value)  # Here, so that a large value does not hold up the host.
+            return value
 
         self._in_thread = True
         try:
@@ -213,7 +217,14 @@ class Attempt:
         finally:
             self._in_thread = False
 
+    def _completed(self, value: Any) -> Ending:
+        self._returned = True
+        self.pending.decoded = payload, _ = self.step.signature.result.round_trip(value)
+        return Ending(Status.COMPLETED, payload)
+
     def _time_out(self) -> None:
+        if self._returned:
+            return
         self._timed_out = True
         if self._in_thread:
             self._fail(self._timeout_error())

@@ -61,8 +61,7 @@ class Engine:
         history_limit: int = limits.HISTORY,
     ) -> None:
         self._settings = Settings(workflows, resources, queues, durability, retention, grace, lease, history_limit)
-        self._new_database = partial(database_at, database, durability, self._settings.lease)
-        self._label = self._new_database(create=True).label
+        self._point_at(database, create=True)
         self._session: Session | None = None
         self._host: asyncio.Task[Any] | None = None
         self._interrupted = False
@@ -193,8 +192,13 @@ class Engine:
     def __repr__(self) -> str:
         return f"<engine on {self._label}>"
 
+    def _point_at(self, location: str | os.PathLike[str], create: bool) -> None:
+        self._location = location
+        self._new_database = partial(database_at, location, self._settings.durability, self._settings.lease, create)
+        self._label = self._new_database().label
+
     def _new_session(self) -> Session:
-        return Session(self._settings, self._new_database(create=True), Environment())
+        return Session(self._settings, self._new_database(), Environment())
 
     def _open(self, what: str) -> Session:
         if self._session is None:

@@ -93,16 +93,16 @@ class History(list[Checkpoint]):
         try:
             file = msgspec.json.decode(Path(path).read_text("utf-8-sig"), type=_File)
             if file.kit_history > FORMAT:
-                raise UsageError(f"{path} was saved by a newer kit; upgrade durable-kit")
+                raise UsageError(f"{path} was saved by a newer kit; upgrade kit")
             turns = [records.decode_turn(turn) for turn in file.turns]
             history = cls(file.run_id, turns, records.decode_ending(file.ending) if file.ending else None)
         except (msgspec.DecodeError, UnicodeError) as error:
             raise UsageError(f"{path} is not a history from History.save() or `kit export`: {error}") from None
-        for _ in history.fill(turns[-1].at if turns else 0, []):
+        for _ in history._fill(turns[-1].at if turns else 0, []):
             pass
         return history
 
-    def fill(self, closed_at: int | None, unread: list[Message]) -> Iterator[None]:
+    def _fill(self, closed_at: int | None, unread: list[Message]) -> Iterator[None]:
         """Work out the checkpoints, pausing now and then so that the caller can share its loop."""
         standing = {seq for seq, _ in records.standing_turns(self.turns)}
         for seq, turn in enumerate(self.turns):

@@ -48,14 +48,11 @@ class OpenTelemetry(Telemetry):
             explicit_bucket_boundaries_advisory=[0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1, 5],
         )
 
-    def starting(self, workflow: str, run_id: str) -> dict[str, str]:
-        carrier: dict[str, str] = {}
+    def starting(self, workflow: str, run_id: str, carrier: dict[str, str]) -> AbstractContextManager[object]:
         attributes = {"kit.run.id": run_id, "kit.workflow": workflow}
-        with self._tracer.start_as_current_span(
-            f"start {workflow}", kind=trace.SpanKind.PRODUCER, attributes=attributes
-        ):
-            _propagator.inject(carrier)
-        return carrier
+        span = self._tracer.start_span(f"start {workflow}", kind=trace.SpanKind.PRODUCER, attributes=attributes)
+        _propagator.inject(carrier, trace.set_span_in_context(span))
+        return _Current(span)
 
     def step(self, row: RunRow, name: str, attempt: int) -> AbstractContextManager[object]:
         attributes: dict[str, str | int] = {**_attributes(row), "kit.step": name, "kit.attempt": attempt}

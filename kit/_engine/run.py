@@ -70,7 +70,7 @@ class Run(Generic[R_co]):
 
         self._session.check_usable("run.history()")
         row, history, unread = await self._session.committer.read_snapshot(read)
-        for _ in history.fill(row.closed_at, unread):
+        for _ in history._fill(row.closed_at, unread):
             await asyncio.sleep(0)
         if damage:
             history.append(Checkpoint(len(history), "damaged", "", (await self.info()).created_at, error=damage[0]))
@@ -213,10 +213,11 @@ async def start_run(
 ) -> Run[T]:
     seed = session.environment.new_seed(None if id is None else limits.check_name("a run's id", id))
     run = Run(session, id or default_id(invocation.workflow, seed), workflow)  # First, so that it sees the commit.
-    trace = session.telemetry.starting(invocation.workflow, run.id)
-    await session.committer.write(
-        lambda tx: lifecycle.start(tx, run.id, seed, invocation, options, letter, trace), run.id
-    )
+    trace: dict[str, str] = {}
+    with session.telemetry.starting(invocation.workflow, run.id, trace):
+        await session.committer.write(
+            lambda tx: lifecycle.start(tx, run.id, seed, invocation, options, letter, trace), run.id
+        )
     return run
 
 

@@ -16,9 +16,9 @@ _NOTHING = nullcontext()
 class Telemetry:
     wants_backlog = False
 
-    def starting(self, workflow: str, run_id: str) -> dict[str, str]:
-        """The trace context to store with a new run."""
-        return {}
+    def starting(self, workflow: str, run_id: str, carrier: dict[str, str]) -> AbstractContextManager[object]:
+        """Fills `carrier` with the trace context to store with the new run."""
+        return _NOTHING
 
     def step(self, row: RunRow, name: str, attempt: int) -> AbstractContextManager[object]:
         return _NOTHING

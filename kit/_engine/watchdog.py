@@ -18,21 +18,26 @@ class Watchdog:
     """Counts its own ticks instead of reading a clock, so that a suspended process is not taken to spin."""
 
     def __init__(self) -> None:
-        self.visits = 0
-        self.execution: Execution | None = None
+        self._visits = 0
+        self._execution: Execution | None = None
         self._host = threading.get_ident()
         self._stopped = threading.Event()
-        threading.Thread(target=self._watch, name="kit watchdog", daemon=True).start()
+        threading.Thread(target=self._keep_watch, name="kit watchdog", daemon=True).start()
+
+    def watch(self, execution: Execution | None) -> None:
+        """This is about to get the loop for a moment."""
+        self._visits += 1
+        self._execution = execution
 
     def stop(self) -> None:
         self._stopped.set()
 
-    def _watch(self) -> None:
+    def _keep_watch(self) -> None:
         seen = ticks = 0
         while not self._stopped.wait(1):
-            execution = self.execution
-            ticks = ticks + 1 if execution is not None and self.visits == seen else 0
-            seen = self.visits
+            execution = self._execution
+            ticks = ticks + 1 if execution is not None and self._visits == seen else 0
+            seen = self._visits
             if execution is not None and ticks >= SECONDS:
                 self._interrupt(execution, seen)
 
@@ -45,6 +50,6 @@ class Watchdog:
             "Move that work into a @kit.step, then resume the run."
         )
         log.error("run %r: %s", execution.run_id, reason, extra={"run_id": execution.run_id})
-        if self.visits == visit and execution.loop.is_running():
+        if self._visits == visit and execution.loop.is_running():
             execution.block(reason)
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self._host), ctypes.py_object(Unloaded))

@@ -226,8 +226,7 @@ class Worker:
             while ready and time.perf_counter() < deadline:
                 resident = ready.popleft()
                 resident.scheduled = False
-                watchdog.visits += 1
-                watchdog.execution = resident.execution
+                watchdog.watch(resident.execution)
                 try:
                     resident.visit()
                 except (Exception, Unloaded) as error:
@@ -236,7 +235,7 @@ class Worker:
             self.abort()  # A turn was cut short, so nothing in memory can be trusted.
             raise
         finally:
-            watchdog.execution = None
+            watchdog.watch(None)
             self._slice_due = bool(ready)
         if ready:
             self._share_the_gil()

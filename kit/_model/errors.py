@@ -78,3 +78,9 @@ class StandInError(Error):
 
     def __str__(self) -> str:
         return self.original_message
+
+
+def missing_extra(feature: str, module: str | None, extra: str) -> UsageError:
+    return UsageError(
+        f'{feature} needs {module}, from the {extra} extra; in kit\'s folder, run: pip install ".[{extra}]"'
+    )

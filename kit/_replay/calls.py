@@ -20,6 +20,14 @@ class Pending(msgspec.Struct, eq=False):
     linked: PatientFuture[None] | None = None
     own: bool = True
     stopping: bool = False
+    decoded: tuple[bytes, Any] | None = None
+    """A payload that was made in this process and what it decodes to, which spares decoding it again."""
+
+    def value_of(self, payload: bytes) -> Any:
+        if (known := self.decoded) is not None and known[0] is payload:
+            self.decoded = None
+            return known[1]
+        return None if self.codec is None else self.codec.decode(payload)
 
     def describe(self) -> str:
         return describe(self.issued)

@@ -33,7 +33,7 @@ def _done(execution: "Execution", event: records.Done) -> None:
     pending = _pending(execution, event.call)
     ending = event.ending
     if ending.status is _COMPLETED:
-        pending.future.settle(pending.codec.decode(ending.value) if pending.codec else None)
+        pending.future.settle(pending.value_of(ending.value))
     elif not pending.future.done():
         error = failures.error_of(ending, pending.issued.target)
         execution.blame(error, execution.seq)

@@ -13,7 +13,7 @@ _TASKS_MODULE = vars(asyncio.tasks)
 current_task: Callable[[asyncio.AbstractEventLoop], asyncio.Task[Any] | None] = (
     asyncio.current_task if sys.version_info >= (3, 12) else _TASKS_MODULE["_current_tasks"].get
 )
-"""On 3.11, `asyncio.current_task` is that look-up written in Python."""
+"""On 3.11, `asyncio.current_task` is a slower way to read that dict."""
 GatheringFuture = _TASKS_MODULE["_GatheringFuture"]
 GATHERING_INIT = GatheringFuture.__init__.__code__
 """`gather` makes its future itself. The loop hears of it only as this code asks whether it is debugging."""

@@ -3,7 +3,7 @@
 import os
 import re
 
-from .._model.errors import UsageError
+from .._model.errors import UsageError, missing_extra
 from .seam import Database, Durability
 from .sqlite import Sqlite
 
@@ -21,5 +21,5 @@ def database_at(location: str | os.PathLike[str], durability: Durability, lease:
     try:
         from .postgres.database import Postgres
     except ModuleNotFoundError as error:
-        raise UsageError(f"PostgreSQL needs {error.name}; install durable-kit[postgres]") from None
+        raise missing_extra("PostgreSQL", error.name, "postgres") from None
     return Postgres(text.strip(), durability, lease, create)

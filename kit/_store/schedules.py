@@ -83,32 +83,38 @@ async def tick(tx: Transaction, workflows: list[str]) -> int | None:
 
 
 async def _tick(tx: Transaction, schedule: Schedule) -> None:
-    calendar, overlap = schedule.calendar, schedule.overlap
     if schedule.next_tick > tx.now:
         _save(tx, schedule, schedule.next_tick)
         return
-    (newest,) = calendar.latest(schedule.next_tick, tx.now, 1)
-    ticks = calendar.latest(schedule.next_tick, schedule.catching_up_to or tx.now, max(schedule.catch_up, 1))
-    if not schedule.catch_up and overlap != "buffer" and tx.now - newest > _MISSED_AFTER:
-        ticks = []
+    (newest,) = schedule.calendar.latest(schedule.next_tick, tx.now, 1)
     previous = await tx.find(schedule.last_run) if schedule.last_run else None
-    busy = previous is not None and previous.closed_at is None
-    waiting: list[int] = []
-    if overlap == "cancel":
-        ticks = ticks[-1:]
-        if previous is not None and ticks:
-            await lifecycle.cancel(tx, previous.id)
-    elif overlap != "allow" and not busy:
-        ticks, waiting = ticks[:1], ticks[1:]
-    elif overlap != "allow":
-        # After downtime the previous run may be open only because it was interrupted, so missed ticks wait.
-        missed = schedule.catching_up_to or tx.now - schedule.next_tick > _MISSED_AFTER
-        ticks, waiting = [], ticks if overlap == "buffer" or (missed and schedule.catch_up) else []
-    for moment in ticks:
+    starting, waiting = _plan(schedule, newest, tx.now, busy=previous is not None and previous.closed_at is None)
+    if schedule.overlap == "cancel" and previous is not None and starting:
+        await lifecycle.cancel(tx, previous.id)
+    for moment in starting:
         await _start(tx, schedule, moment)
-    schedule.catching_up_to = waiting[-1] if waiting and overlap == "skip" else None
-    schedule.next_tick = waiting[0] if waiting else calendar.after(newest)
+    schedule.catching_up_to = waiting[-1] if waiting and schedule.overlap == "skip" else None
+    schedule.next_tick = waiting[0] if waiting else schedule.calendar.after(newest)
     _save(tx, schedule, await _turn_of_next(tx, schedule) if waiting else schedule.next_tick)
+
+
+def _plan(schedule: Schedule, newest: int, now: int, busy: bool) -> tuple[list[int], list[int]]:
+    """Of the ticks that are due, those that start now and those that wait for the run before them."""
+    overlap = schedule.overlap
+    if not schedule.catch_up and overlap != "buffer" and now - newest > _MISSED_AFTER:
+        return [], []
+    ticks = schedule.calendar.latest(schedule.next_tick, schedule.catching_up_to or now, max(schedule.catch_up, 1))
+    if overlap == "allow":
+        return ticks, []
+    if overlap == "cancel":
+        return ticks[-1:], []
+    if not busy:
+        return ticks[:1], ticks[1:]
+    # After downtime the previous run may be open only because it was interrupted, so missed ticks wait.
+    missed = schedule.catching_up_to or now - schedule.next_tick > _MISSED_AFTER
+    if overlap == "buffer" or (missed and schedule.catch_up):
+        return [], ticks
+    return [], []
 
 
 async def _turn_of_next(tx: Transaction, schedule: Schedule) -> int | None:

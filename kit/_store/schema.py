@@ -99,7 +99,7 @@ async def stored_format(sql: Sql, label: str) -> int:
         )
     version: int = (await sql.fetch("SELECT version FROM kit_format"))[0][0] if exists else 0
     if version > FORMAT:
-        raise StorageError(f"{label} has format {version}, newer than this kit's {FORMAT}; upgrade durable-kit")
+        raise StorageError(f"{label} has format {version}, newer than this kit's {FORMAT}; upgrade kit")
     return version
 
 

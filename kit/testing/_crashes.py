@@ -22,7 +22,7 @@ class CrashReport(Generic[T]):
     result: T
     """What the scenario returned, every time."""
     points: int
-    """How many crashes were tried."""
+    """How many crashes took place."""
     repeated: set[str]
     """The steps that ran twice, having been in flight at a crash. They need their idempotency key."""
 
@@ -32,7 +32,7 @@ class _CrashingSandbox(Sandbox):
         super().__init__(*args, **options)
         self.commits = 0
         self.attempts: Counter[tuple[str, str, int]] = Counter()
-        self.armed = False
+        self.armed = self.crashed = False
         self._point = point
         self._environment.on_attempt = self._count_attempt
         self._environment.holds_turns = self._awaits_steps
@@ -48,6 +48,10 @@ class _CrashingSandbox(Sandbox):
             current = scope.current()
             self.attempts[step.name, current.idempotency_key, current.attempt] += 1
 
+    def _crash_now(self) -> None:
+        self.crashed = True
+        self._session.restart_worker()
+
     def _instrument(self, database: Database) -> Database:
         transact = database.transact
 
@@ -56,11 +60,11 @@ class _CrashingSandbox(Sandbox):
                 return await transact(work)
             self.commits += 1
             if self._point == f"before {self.commits}":
-                self._session.restart_worker()
+                self._crash_now()
                 raise Unavailable  # The scenario's own writes are tried again, as a client's would be.
             result = await transact(work)
             if self._point == f"after {self.commits}":
-                self._session.restart_worker()
+                self._crash_now()
             return result
 
         database.transact = crashing  # type: ignore[method-assign]
@@ -78,6 +82,8 @@ async def crash_everywhere(
 
     Each run has a fresh `Sandbox(workflows, **options)`. `only="after 7"` tries just that point.
     """
+    if options.get("database") is not None:
+        raise UsageError("crash_everywhere() needs an empty database for each try, so it makes its own; drop database=")
     workflows = list(workflows)
 
     async def play(point: str | None) -> tuple[T, _CrashingSandbox]:
@@ -93,6 +99,7 @@ async def crash_everywhere(
     if only is not None and only not in points:
         raise UsageError(f"only= takes 'before N' or 'after N', with N from 1 to {clean.commits}, not {only!r}")
     repeated: set[str] = set()
+    crashes = 0
     for point in points if only is None else [only]:
         side, commit = point.split()
         where = f"with a crash just {side} commit {commit} of {clean.commits}"
@@ -103,5 +110,6 @@ async def crash_everywhere(
             raise AssertionError(f"{where}, the scenario raised {error!r}. {rerun}") from error
         if result != expected and repr(result) != repr(expected):
             raise AssertionError(f"{where}, the scenario returned {result!r} instead of {expected!r}. {rerun}")
+        crashes += box.crashed
         repeated |= {name for (name, _, _), count in box.attempts.items() if count > 1}
-    return CrashReport(expected, len(points) if only is None else 1, repeated)
+    return CrashReport(expected, crashes, repeated)

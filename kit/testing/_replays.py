@@ -9,12 +9,15 @@ from typing import Any
 from .._authoring.workflows import Workflow
 from .._engine.history import History
 from .._engine.settings import workflows_by_name
+from .._engine.watchdog import Watchdog
 from .._model.errors import PayloadError, RunBlocked, UsageError
 from .._model.records import Ending, Status
 from .._model.values.compare import check_same
 from .._model.values.shapes import Refusal
 from .._replay.divergence import ADVICE, Blocked
 from .._replay.execution import Execution
+
+_CALLBACKS_AT_ONCE = 1000
 
 
 async def replay(history: History | str | os.PathLike[str], workflows: Iterable[object]) -> None:
@@ -28,7 +31,9 @@ async def replay(history: History | str | os.PathLike[str], workflows: Iterable[
 
 
 @asynccontextmanager
-async def replayed(history: History, workflows: dict[str, Workflow[..., Any]]) -> AsyncIterator[Execution]:
+async def replayed(
+    history: History, workflows: dict[str, Workflow[..., Any]], watchdog: Watchdog | None = None
+) -> AsyncIterator[Execution]:
     if damage := next((it.error for it in history if it.kind == "damaged"), None):
         raise RunBlocked(f"run {history.run_id!r} does not replay: {damage}")
     if history.workflow not in workflows:
@@ -38,7 +43,7 @@ async def replayed(history: History, workflows: dict[str, Workflow[..., Any]]) -
     execution.load(history.turns)
     try:
         try:
-            while not execution.replay(1000):
+            while not _replay_some(execution, watchdog):
                 await asyncio.sleep(0)
             if execution.started_at is None and execution.created is not None:
                 workflow.begin(execution.created.arguments).close()
@@ -49,6 +54,16 @@ async def replayed(history: History, workflows: dict[str, Workflow[..., Any]]) -
         yield execution
     finally:
         execution.unload()
+
+
+def _replay_some(execution: Execution, watchdog: Watchdog | None) -> bool:
+    if watchdog is None:
+        return execution.replay(_CALLBACKS_AT_ONCE)
+    watchdog.watch(execution)
+    try:
+        return execution.replay(_CALLBACKS_AT_ONCE)
+    finally:
+        watchdog.watch(None)
 
 
 def _check_ending(workflow: Workflow[..., Any], recorded: Ending, replayed: Ending) -> None:

@@ -68,7 +68,7 @@ class Sandbox:
         patience: float = 30,
         **engine_options: Any,
     ) -> None:
-        self._environment = FakeEnvironment(instant(now or START, "now"), str(seed), self._wait_for_run)
+        self._environment = FakeEnvironment(instant(now, "now"), str(seed), self._wait_for_run)
         self._workflows = workflows_by_name(workflows)
         self._mocked_children: dict[Workflow[..., Any], Step] = {}
         for target, mock in (mocks or {}).items():
@@ -185,7 +185,7 @@ class Sandbox:
         self._environment.mocks[target] = _mocks.adapted(target, mock)
 
     def _new_session(self, engine: Engine) -> Session:
-        database = InlineSqlite() if self._in_memory else engine._new_database(create=True)
+        database = InlineSqlite() if self._in_memory else engine._new_database()
         self._session = Session(engine._settings, self._instrument(database), self._environment)
         self._session.on_commit = self._committed
         self._session.committer.keeps_replaced = True

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, TypeAlias
 
 from .._engine.engine import Engine
-from .._model.errors import UsageError
+from .._model.errors import UsageError, missing_extra
 
 if TYPE_CHECKING:
     from starlette.requests import Request
@@ -29,5 +29,5 @@ def dashboard(engine: Engine, authorize: Authorize) -> "ASGIApp":
     try:
         from ._app import create_app
     except ModuleNotFoundError as error:
-        raise UsageError(f"the dashboard needs {error.name}; install durable-kit[ui]") from None
+        raise missing_extra("the dashboard", error.name, "ui") from None
     return create_app(engine, authorize)

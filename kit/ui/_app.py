@@ -19,7 +19,7 @@ from .._model.errors import Error, InboxFull, RunClosed, RunExists, RunNotFound,
 from .._model.records import Status
 from . import Authorize
 from ._guard import Guard
-from ._operations import APPLIES_TO, ending, outcome
+from ._operations import APPLIES_TO, awaited_signals, ending, outcome
 from ._rendering import link, templates
 from ._text import inert, value_text
 from ._waterfall import waterfall
@@ -78,7 +78,7 @@ class _Pages:
             first=first, end=end, total=len(history), page=_CHECKPOINTS, forkable=len(history.turns),
             calls_left_out=max(0, len(calls) - _CHECKPOINTS),
             children=children[:_CHILDREN], more_children=len(children) > _CHILDREN,
-            awaited_signals=re.findall(r"signal '([^'\\]+)'", info.waiting_on or ""),
+            awaited_signals=awaited_signals(info),
             notice=_NOTICES.get(request.query_params.get("done", "")),
             problem=problem and str(problem), form=form or {},
         )  # fmt: skip

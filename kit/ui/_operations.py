@@ -20,12 +20,15 @@ APPLIES_TO: dict[Repair, tuple[Status, ...]] = {
 }
 MESSAGES = ("signal", "request", "set_aside")
 """The kinds of checkpoint whose `began` is when someone sent them."""
+_SIGNAL = re.compile(r"signal '([^'\\]+)'")
 _DUE = re.compile(r"(?<=timer )at (\d{4}-\d\d-\d\dT[\d:]{8}\+00:00)(?=$|[,;] )")
 DONE = {"pause": "Paused", "resume": "Resumed", "cancel": "Asked to cancel", "terminate": "Terminated"}
 
 
 def outcome(repair: Repair, before: Status, subject: str) -> str:
     """What a repair did to a run that had the status `before`."""
+    if repair == "pause" and before is Status.BLOCKED:
+        return f"Now {subject} stays blocked until it is resumed, even after a deploy."
     if before not in APPLIES_TO[repair]:
         return f"Nothing to {repair}: {subject} is {before}."
     if repair == "cancel" and before in HALTED:
@@ -45,6 +48,10 @@ def waiting_for(info: RunInfo, now: datetime) -> str:
     return _DUE.sub(distance, info.waiting_on or "")
 
 
+def awaited_signals(info: RunInfo) -> list[str]:
+    return _SIGNAL.findall(info.waiting_on or "")
+
+
 def age(info: RunInfo, now: datetime) -> str:
     return duration((info.closed_at or now) - info.created_at)
 
@@ -58,6 +65,11 @@ def rhythm(schedule: ScheduleInfo) -> str:
 def ending(history: History) -> Checkpoint | None:
     """The checkpoint that holds a closed run's result or traceback."""
     return history[len(history.turns)] if history.ending else None
+
+
+def is_error(checkpoint: Checkpoint) -> bool:
+    """A run that was cancelled, say, has only that word for an error, and its kind says as much."""
+    return checkpoint.error not in (None, checkpoint.kind)
 
 
 def remarks(checkpoint: Checkpoint) -> Iterable[str]:

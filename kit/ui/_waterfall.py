@@ -10,7 +10,7 @@ import msgspec
 from .._engine.history import Checkpoint, OpenCall
 from .._engine.info import RunInfo
 from .._model.records import Status
-from ._operations import MESSAGES, waiting_for
+from ._operations import MESSAGES, is_error, waiting_for
 
 _WORK = ("step", "attempt")
 _FOLDED_SHARE = 0.16
@@ -33,6 +33,14 @@ class Bar(msgspec.Struct):
     @property
     def length(self) -> timedelta:
         return self.ended - self.began
+
+    @property
+    def is_wait(self) -> bool:
+        return self.kind in (*MESSAGES, "started", "waiting")
+
+    @property
+    def errored(self) -> bool:
+        return self.checkpoint is not None and is_error(self.checkpoint)
 
 
 class Fold(NamedTuple):

@@ -2,7 +2,6 @@
 
 import kit
 
-MINUTE, HOUR, DAY = 60, 3600, 86400
 go = kit.Signal("go")
 number = kit.Signal("number", int)
 

@@ -5,7 +5,8 @@ import pytest
 
 import kit
 
-from .common import HOUR, MINUTE, go, note, notes, status, waiter, work
+from ..support import HOUR, MINUTE
+from .common import go, note, notes, status, waiter, work
 
 
 async def test_cancel_raises_once_and_clean_up_may_await_steps(open_box):

@@ -4,7 +4,8 @@ import pytest
 
 import kit
 
-from .common import HOUR, go, work
+from ..support import HOUR
+from .common import go, work
 
 progress = kit.Feed("progress", int)
 deposit = kit.Request("deposit", int, int)

@@ -11,7 +11,8 @@ import tenacity
 import kit
 from kit.testing import Sandbox
 
-from .common import DAY, HOUR, MINUTE, echo, go, note, number, status, statuses, waiter, work
+from ..support import DAY, HOUR, MINUTE
+from .common import echo, go, note, number, status, statuses, waiter, work
 
 
 async def later(passes, action):

@@ -6,7 +6,8 @@ import pytest
 
 import kit
 
-from .common import DAY, HOUR, MINUTE, echo, go, note, notes, number, status, statuses, waiter, work
+from ..support import DAY, HOUR, MINUTE
+from .common import echo, go, note, notes, number, status, statuses, waiter, work
 
 progress = kit.Feed("progress", str)
 

@@ -6,7 +6,8 @@ import pytest
 import kit
 from kit.testing import Sandbox
 
-from .common import HOUR, MINUTE, echo, go, notes, status, statuses, waiter, work
+from ..support import HOUR, MINUTE
+from .common import echo, go, notes, status, statuses, waiter, work
 
 
 @kit.workflow

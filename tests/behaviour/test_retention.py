@@ -5,7 +5,8 @@ from contextlib import closing
 import kit
 from kit.testing import Sandbox
 
-from .common import DAY, HOUR, echo, go, statuses, waiter
+from ..support import DAY, HOUR
+from .common import echo, go, statuses, waiter
 
 
 async def test_closed_runs_stay_by_default(open_box):

@@ -8,7 +8,8 @@ import pytest
 
 import kit
 
-from .common import HOUR, echo, go, note, notes, status, waiter
+from ..support import HOUR
+from .common import echo, go, note, notes, status, waiter
 
 
 async def test_the_same_id_and_call_joins_the_run_open_or_closed(open_box):

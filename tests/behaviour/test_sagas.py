@@ -4,7 +4,8 @@ import pytest
 
 import kit
 
-from .common import HOUR, MINUTE, go, note, notes, work
+from ..support import HOUR, MINUTE
+from .common import go, note, notes, work
 
 
 @kit.step

@@ -7,7 +7,8 @@ import pytest
 
 import kit
 
-from .common import DAY, HOUR, MINUTE, echo, statuses
+from ..support import DAY, HOUR, MINUTE
+from .common import echo, statuses
 
 PARIS = ZoneInfo("Europe/Paris")
 

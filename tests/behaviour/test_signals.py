@@ -4,7 +4,8 @@ import pytest
 
 import kit
 
-from .common import DAY, HOUR, MINUTE, go, note, number, status, waiter, work
+from ..support import DAY, HOUR, MINUTE
+from .common import go, note, number, status, waiter, work
 
 
 @kit.workflow

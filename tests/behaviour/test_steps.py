@@ -1,6 +1,7 @@
 import asyncio
 import itertools
 import threading
+from dataclasses import dataclass
 from datetime import timedelta
 
 import pytest
@@ -8,7 +9,7 @@ import tenacity
 
 import kit
 
-from .common import HOUR, MINUTE
+from ..support import HOUR, MINUTE
 
 
 def calling(step, *args):
@@ -239,3 +240,47 @@ async def test_a_returned_call_that_was_not_awaited_says_so(open_box):
     async with open_box([forgetful]) as box:
         with pytest.raises(kit.PayloadError, match="put `await`"):
             await box.run(forgetful())
+
+
+async def test_a_plain_steps_result_is_checked_in_its_thread_once_and_outside_its_timeout(open_box):
+    made_in, checking, release = [], threading.Event(), threading.Event()
+
+    @dataclass
+    class Report:
+        def __post_init__(self):
+            made_in.append(threading.current_thread())
+            if len(made_in) == 2:
+                checking.set()
+                assert release.wait(10)
+
+    @kit.step(timeout=MINUTE)
+    def fetch() -> Report:
+        return Report()
+
+    @kit.workflow
+    async def report() -> str:
+        return type(await fetch()).__name__
+
+    async with open_box([report]) as box:
+        run = await box.start(report(), wait_for_steps=False)
+        await asyncio.to_thread(checking.wait)
+        await box.advance(HOUR, wait_for_steps=False)
+        release.set()
+        assert await box.finish(run) == "Report"
+        assert len(made_in) == 2 and threading.current_thread() not in made_in
+
+
+async def test_a_workflow_gets_a_copy_of_a_steps_result(open_box):
+    shared = [[1]]
+
+    @kit.step
+    async def fetch() -> list[list[int]]:
+        return shared
+
+    @kit.workflow
+    async def grow() -> list[list[int]]:
+        (await fetch())[0].append(2)
+        return await fetch()
+
+    async with open_box([grow]) as box:
+        assert await box.run(grow()) == shared == [[1]]

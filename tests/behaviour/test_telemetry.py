@@ -11,7 +11,8 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 import kit
 from kit.testing import Sandbox
 
-from .common import HOUR, echo
+from ..support import HOUR
+from .common import echo
 
 
 @pytest.fixture
@@ -86,3 +87,11 @@ async def test_metrics_count_outcomes_backlog_and_commits(readings, sqlite_path)
     assert [(it.attributes["kit.status"], it.value) for it in found["kit.runs.closed"]] == [("completed", 1)]
     assert found["kit.runs.backlog"][0].value == 1
     assert found["kit.commit.duration"][0].count >= 4
+
+
+async def test_the_span_of_a_refused_start_shows_the_error(spans):
+    async with kit.Engine(":memory:") as client:
+        await client.start(echo("x"), id="taken")
+        with pytest.raises(kit.RunExists):
+            await client.start(echo("y"), id="taken")
+    assert [span.status.description for span in spans.get_finished_spans()] == [None, "RunExists"]

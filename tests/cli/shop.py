@@ -80,7 +80,7 @@ async def complain(text: str) -> None:
 workflows = [pay, pay_or_refund, order, oversee, echo, complain]
 
 
-async def reaches(engine, id, waiting_on):
+async def waits_for(engine, id, waiting_on):
     """Return once the run waits for this."""
     run = await engine.get(id)
     async with asyncio.timeout(30):
@@ -91,7 +91,7 @@ async def reaches(engine, id, waiting_on):
 
 async def in_review(engine, id, amount=5):
     await engine.start(order(amount), id=id)
-    return await reaches(engine, id, "signal 'review'")
+    return await waits_for(engine, id, "signal 'review'")
 
 
 async def failed(engine, call, id):

@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import kit
+from kit._engine import watchdog
 
 from . import shop
 
@@ -41,3 +42,22 @@ async def test_checking_an_engine_neither_runs_nor_prunes_nor_creates(command):
         assert (await command("check", "checked_app:engine", "--json")).json["checked"] == 1
         assert [run.status for run in await client.list()] == ["terminated", "pending"]
     assert "other.db" in (await command("check", "checked_app:engine", "--db", "other.db")).err
+
+
+async def test_check_names_a_run_whose_new_code_never_yields(command, monkeypatch):
+    monkeypatch.setattr(watchdog, "SECONDS", 1)
+    Path("spinning_app.py").write_text(
+        "import kit\n@kit.workflow\nasync def echo(value):\n    while True:\n        value = value\n"
+    )
+    async with kit.Engine("app.db", [patient_echo]) as engine:
+        await engine.start(patient_echo(1), id="spins")
+        await shop.waits_for(engine, "spins", "signal 'review'")
+    outcome = await command("check", "spinning_app:echo", "--db", "app.db", "--json")
+    (blocked,) = outcome.json["blocked"]
+    assert (outcome.code, blocked["id"]) == (1, "spins")
+    assert "held the event loop" in blocked["reason"] and "spinning_app.py" in blocked["reason"]
+
+
+@kit.workflow(name="echo")
+async def patient_echo(value):
+    await shop.review.receive()

@@ -1,3 +1,4 @@
+import importlib.metadata
 import os
 import subprocess
 import sys
@@ -101,4 +102,8 @@ def test_a_missing_extra_is_named():
     no_cli, no_ui = without("typer", "list"), without("starlette", "ui", "--db", "app.db")
     assert no_cli.returncode == 1
     assert no_cli.stderr.endswith('pip install ".[cli]"\n')
-    assert no_ui.stderr == "error: the dashboard needs starlette; install durable-kit[ui]\n"
+    assert no_ui.stderr.startswith("error: the dashboard needs starlette, from the ui extra")
+
+
+async def test_the_version(command):
+    assert await command("--version") == (0, f"kit {importlib.metadata.version('durable-kit')}\n", "")

@@ -6,7 +6,6 @@ import signal
 import socket
 import sys
 from asyncio.subprocess import PIPE
-from pathlib import Path
 
 import httpx
 import pytest
@@ -14,6 +13,7 @@ import pytest
 import kit
 from tests.support.postgres import PASSWORD
 
+from ..support import ROOT
 from . import shop
 
 APP = """
@@ -41,7 +41,7 @@ engine = kit.Engine(
 @pytest.fixture
 async def spawn(tmp_path):
     (tmp_path / "app.py").write_text(APP)
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2]), "KIT_DB": ""}
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), "KIT_DB": ""}
     processes = []
 
     async def spawn(*arguments):

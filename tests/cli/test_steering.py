@@ -114,3 +114,8 @@ async def test_a_bulk_resume_goes_on_past_a_run_that_needs_a_fork(engine, comman
 
     assert (await command("fork", "refunded", "--at", 2, "--id", "again")).out == "again\n"
     assert await (await engine.get("again")).result() == "charged 1"
+
+
+async def test_pausing_a_blocked_run_says_that_a_deploy_will_not_retry_it(engine, command):
+    await command("start", "pay", '{"misspelt": 1}', "--id", "p-1", "--wait")
+    assert (await command("pause", "p-1")).out == "Now p-1 stays blocked until it is resumed, even after a deploy.\n"

@@ -3,9 +3,9 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+from ..support import ROOT
+
 EXAMPLES = ROOT / "examples"
 
 

@@ -77,7 +77,23 @@ async def test_reprs_do_not_show_the_password(server, url, ledger):
         async with worker(form, ledger) as engine:
             run = await engine.start(job())
             assert PASSWORD not in repr([engine, run, await run.info(), asyncio.all_tasks()])
-            assert repr(engine) == f"<engine on postgresql://127.0.0.1:{server.port}/postgres>"
+            assert repr(engine) == f"<engine on postgresql://127.0.0.1:{server.port}/postgres?{url.partition('?')[2]}>"
+
+
+@pytest.mark.parametrize(
+    ("servers", "durability", "used"),
+    [("off", "full", "on"), ("remote_apply", "full", "remote_apply"), ("on", "process", "off")],
+)
+async def test_commits_are_as_durable_as_asked_whatever_the_servers_default(server, url, servers, durability, used):
+    role = f"writes_{servers}"
+    await query(server.url, f"CREATE ROLE {role} LOGIN SUPERUSER PASSWORD '{PASSWORD}'")
+    await query(server.url, f"ALTER ROLE {role} SET synchronous_commit = {servers}")
+    async with kit.Engine(url.replace("//kit:", f"//{role}:"), durability=durability) as engine:
+        await query(
+            url, "ALTER TABLE kit_runs ADD COLUMN written_with text DEFAULT current_setting('synchronous_commit')"
+        )
+        await engine.start(job())
+    assert await query(url, "SELECT written_with FROM kit_runs") == [(used,)]
 
 
 async def test_a_role_that_is_locked_out_stops_its_engine(server, url, ledger, caplog):

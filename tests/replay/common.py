@@ -5,7 +5,6 @@ import inspect
 import kit
 from kit.testing import Sandbox, crash_everywhere
 
-HOUR, DAY = 3600, 86400
 go = kit.Signal("go")
 
 

@@ -18,7 +18,8 @@ import anyio
 import kit
 from kit.testing import Sandbox
 
-from .common import HOUR, after, echo, fail, go
+from ..support import HOUR
+from .common import after, echo, fail, go
 
 FOLDER = Path(__file__).with_name("histories")
 _serials = itertools.count()

@@ -11,7 +11,8 @@ import pytest
 import kit
 from kit.testing import Sandbox
 
-from .common import DAY, HOUR, after, echo, echoed, outcome, run_once
+from ..support import DAY, HOUR
+from .common import after, echo, echoed, outcome, run_once
 
 CENTURY = timedelta(days=36500)
 

@@ -8,7 +8,8 @@ import pytest
 import kit
 from kit.testing import Sandbox
 
-from .common import HOUR, after, echo, echoed, go, marked_line
+from ..support import HOUR
+from .common import after, echo, echoed, go, marked_line
 
 
 class Deployment:

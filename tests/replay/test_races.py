@@ -6,20 +6,20 @@ import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import kit
 from kit.testing import Sandbox
 
-from .common import HOUR, echo, go
+from ..support import HOUR, ROOT
+from .common import echo, go
 
 
 def run_victim(folder, name, hash_seed):
     return subprocess.run(
         [sys.executable, "-m", "tests.replay.victim", str(folder), name],
-        cwd=Path(__file__).parents[2],
+        cwd=ROOT,
         env=os.environ | {"PYTHONHASHSEED": str(hash_seed)},
         capture_output=True,
         text=True,

@@ -11,7 +11,8 @@ import pytest
 import kit
 from kit.testing import Sandbox
 
-from .common import DAY, echo, echoed
+from ..support import DAY
+from .common import echo, echoed
 
 progress = kit.Feed("progress", str)
 

@@ -8,7 +8,8 @@ import pytest
 import kit
 from kit.testing import CrashReport, Sandbox, crash_everywhere, replay
 
-from ..behaviour.common import HOUR, echo, note, number
+from ..behaviour.common import echo, note, number
+from ..support import HOUR
 
 
 @kit.workflow
@@ -90,3 +91,19 @@ async def test_a_saved_history_checks_code_and_runs_no_step(tmp_path):
     path.write_text("{}")
     with pytest.raises(kit.UsageError, match="not a history"):
         await replay(path, workflows=[echo])
+
+
+async def test_crashes_need_a_fresh_database_for_each_try(sqlite_path):
+    with pytest.raises(kit.UsageError, match="drop database="):
+        await crash_everywhere(scenario, [job, echo], database=sqlite_path)
+
+
+async def test_only_crashes_that_took_place_are_counted():
+    tries = []
+
+    async def only_the_first_time(box):
+        tries.append(box)
+        if len(tries) == 1:
+            await box.run(echo("x"))
+
+    assert (await crash_everywhere(only_the_first_time, [echo])).points == 0

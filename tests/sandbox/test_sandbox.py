@@ -9,7 +9,8 @@ import pytest
 import kit
 from kit.testing import Sandbox, Stalled
 
-from ..behaviour.common import DAY, HOUR, echo, go, note, status, waiter, work
+from ..behaviour.common import echo, go, note, status, waiter, work
+from ..support import DAY, HOUR
 
 
 def running(step, *args):

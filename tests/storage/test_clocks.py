@@ -8,9 +8,8 @@ import pytest
 
 import kit
 
+from ..support import HOUR
 from ..support.workflows import job, number, reaches, steps_of, worker
-
-HOUR = 3600
 
 
 @pytest.fixture

@@ -9,12 +9,10 @@ import signal
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
+from . import ROOT
 from .ledger import Ledger, eventually
 from .sql import is_postgres
-
-_ROOT = Path(__file__).parents[2]
 
 
 class Process:
@@ -24,7 +22,7 @@ class Process:
         self._database, self._log = database, log
         arguments = json.dumps([function.__module__, function.__name__, database, ledger.path, options])
         with open(log, "w") as errors:
-            self._popen = subprocess.Popen([sys.executable, "-m", __name__, arguments], cwd=_ROOT, stderr=errors)
+            self._popen = subprocess.Popen([sys.executable, "-m", __name__, arguments], cwd=ROOT, stderr=errors)
         self.pid = self._popen.pid
 
     @property

@@ -15,6 +15,7 @@ import kit
 from kit.testing import Sandbox
 from kit.ui import dashboard
 
+from ..support import ROOT
 from .browser import chromium, serving
 
 approval = kit.Signal("approval", dict)
@@ -97,7 +98,7 @@ async def main(folder):
                     await page.screenshot(path=target, full_page=bool(folder), animations="disabled")
 
 
-IMAGE = Path(__file__).parents[2] / "docs/images/dashboard.png"
+IMAGE = ROOT / "docs/images/dashboard.png"
 
 if __name__ == "__main__":
     output = Path(os.path.abspath(sys.argv[1])) if sys.argv[1:] else None

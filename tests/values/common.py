@@ -12,7 +12,7 @@ import pydantic
 import kit
 from kit.testing import Sandbox
 
-DAY = 86400
+from ..support import DAY
 
 
 class Colour(enum.Enum):

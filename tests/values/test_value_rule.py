@@ -21,7 +21,8 @@ import kit
 from kit._model import limits
 from kit.testing import Sandbox
 
-from .common import DAY, Access, Colour, Order, Pair, Parcel, Point, Row, User, exactly, returning, seen_by_workflow
+from ..support import DAY
+from .common import Access, Colour, Order, Pair, Parcel, Point, Row, User, exactly, returning, seen_by_workflow
 
 PARIS = ZoneInfo("Europe/Paris")
 

@@ -40,7 +40,7 @@ class Writer:
         self._confirmed_at = 0.0
 
     async def open(self, prepare: Work[None]) -> None:
-        self._connection = await self._server.connect(self._name)
+        await self._connect()
         await prepare(PostgresSql(self._connection, self._server.schema))
         await self._connection.execute(f"DELETE FROM kit_receipts WHERE at < now() - interval '{_RECEIPT_DAYS} days'")
 
@@ -119,7 +119,7 @@ class Writer:
 
     async def _reconnect(self) -> int:
         """Returns the number of the last commit that the server has."""
-        self._connection = await self._server.connect(self._name)
+        await self._connect()
         await end_predecessor(self._connection, self._name)
         receipt = await self._connection.fetchval("SELECT commits FROM kit_receipts WHERE writer = $1", self._id) or 0
         if receipt < self._confirmed and time.time() - self._confirmed_at < (_RECEIPT_DAYS - 1) * 86400:
@@ -135,6 +135,14 @@ class Writer:
         if self._connection is not None:
             with suppress(*PASSING, asyncpg.InsufficientPrivilegeError):
                 await self._connection.execute(_END_STALLED_WRITERS, self._server.longest_stall_ms)
+
+    async def _connect(self) -> None:
+        self._connection = await self._server.connect(self._name)
+        try:
+            await self._server.set_durability(self._connection)
+        except BaseException:
+            self._disconnect()
+            raise
 
     def _disconnect(self) -> None:
         connection, self._connection = self._connection, None
