@@ -246,12 +246,24 @@ async def payloads(path):
         async def carry(fetch=fetch) -> int:
             return len(await fetch())
 
+        @kit.step
+        def fetch_in_thread(items=items) -> list[kind]:
+            return items
+
+        @kit.workflow
+        async def carry_from_thread(fetch=fetch_in_thread) -> int:
+            return len(await fetch())
+
         costs = []
-        async with kit.Engine(f"{path}-{kind.__name__}", [carry]) as engine:
+        async with kit.Engine(f"{path}-{kind.__name__}", [carry, carry_from_thread]) as engine:
             for count in (1, 20_000, 200_000):
                 items[:] = [kind(id=n, text="x" * 85) for n in range(count)]
-                costs.append(f"{1000 * min([await timed(engine.run(carry())) for _ in range(3)]):,.1f} ms")
+                seconds = statistics.median([await timed(engine.run(carry())) for _ in range(3)])
+                costs.append(f"{1000 * seconds:,.1f} ms")
+            async with ticker() as lateness:
+                check(await engine.run(carry_from_thread()), len(items))
         report(f"A step's result of 100 B, 2 MB and 20 MB, as 100-byte {kind.__name__} items", ", ".join(costs))
+        report("The longest stall of the host, with those 20 MB from a plain step", f"{max(lateness):.0f} ms")
 
 
 @kit.step

@@ -6,7 +6,7 @@ import inspect
 import logging
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AsyncExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, Protocol
 
@@ -208,7 +208,11 @@ class Attempt:
             except SystemExit as exit:  # In plain Python too, that would end only the thread.
                 raise RuntimeError(f"step {self.step.name} called sys.exit({exit.code!r})") from exit
             if not inspect.iscoroutine(value):
-                self._ending = self._completed(value)  # Here, so that a large value does not hold up the host.
+                self._returned = True
+                # Checked here, a large value does not hold up the host. If this fails, perhaps only because
+                # a task changed the value meanwhile, the check on the loop decides.
+                with suppress(Exception):
+                    self._ending = self._completed(value)
             return value
 
         self._in_thread = True
@@ -218,8 +222,9 @@ class Attempt:
             self._in_thread = False
 
     def _completed(self, value: Any) -> Ending:
-        self._returned = True
-        self.pending.decoded = payload, _ = self.step.signature.result.round_trip(value)
+        payload, decoded = self.step.signature.result.round_trip(value)
+        if decoded is not value:  # The workflow must not get the step's own object, since replay would not.
+            self.pending.decoded = payload, decoded
         return Ending(Status.COMPLETED, payload)
 
     def _time_out(self) -> None:

@@ -11,7 +11,6 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import msgspec
 
-from .._authoring.sleeping import release
 from .._model.errors import Error, StorageError
 from .._store import claims
 from .._store.seam import Database, Sql, Unavailable, Work
@@ -71,9 +70,8 @@ class Committer:
 
     def submit(self, job: Job) -> None:
         (self._workers_jobs if job.future is None else self._callers_jobs).append(job)
-        if self._wakeup is not None:
-            release(self._wakeup)
-            self._wakeup = None
+        if self._wakeup is not None and not self._wakeup.done():
+            self._wakeup.set_result(None)
 
     async def write(self, work: Callable[[Transaction], Awaitable[T]], *ids: str) -> T:
         """Return once `work` is durable. Waits out passing faults."""
@@ -126,6 +124,7 @@ class Committer:
                 self._environment.stir()
                 self._wakeup = asyncio.get_running_loop().create_future()
                 await self._wakeup
+                self._wakeup = None
             for queue, most in ((self._workers_jobs, _WORKERS_BATCH), (self._callers_jobs, _CALLERS_BATCH)):
                 while queue and most:
                     self._batch.append(queue.popleft())

@@ -38,7 +38,6 @@ if TYPE_CHECKING:
 log = logging.getLogger("kit")
 
 _CALLBACKS_PER_VISIT = 16
-_REPLAYED_PER_VISIT = 128
 _TURNS_PER_COMMIT = 256
 
 
@@ -222,7 +221,7 @@ class Resident:
         if details.crashes >= SUSPECT_AFTER and not details.on_trial:
             self._next_advance().on_trial = worker.quarantine.admits(self, details.crashes - SUSPECT_AFTER)
             return True
-        if execution.behind and not execution.replay(_REPLAYED_PER_VISIT):
+        if execution.behind and not execution.replay():
             return False
         if self._delivering is not None:
             return self._keep(execution.proceed(_CALLBACKS_PER_VISIT))

@@ -25,7 +25,7 @@ class Watchdog:
         threading.Thread(target=self._keep_watch, name="kit watchdog", daemon=True).start()
 
     def watch(self, execution: Execution | None) -> None:
-        """This is about to get the loop for a moment."""
+        """Start timing `execution`, or with None stop timing."""
         self._visits += 1
         self._execution = execution
 

@@ -32,8 +32,9 @@ from .unwinding import Continuing, Forever, Leftovers, is_continuing
 from .unwinding import Unloaded as Unloaded
 
 log = logging.getLogger("kit")
+_REPLAYED_AT_ONCE = 128
 _REFUSALS = 100
-_NONE: frozenset[str] = frozenset()
+_EMPTY: frozenset[str] = frozenset()
 
 
 class Program(Protocol):
@@ -58,11 +59,42 @@ class _CallFuture(PatientFuture[Any]):
 
 class Execution:
     __slots__ = (
-        "_answered", "_fault", "_issued", "_leftovers", "_marked_patches", "_on_intrusion", "_patches",
-        "_refusals_left", "_script", "_turn", "_turn_began", "blamed", "cancelled", "cancelled_at",
-        "changed_steps", "channels", "created", "effects", "ending", "error", "failed_at", "lead", "length",
-        "loop", "main", "now", "pending", "program", "recorded", "run_id", "seed", "seq", "started_at",
-        "successor", "timeout", "timers",
+        "_answered",
+        "_issued",
+        "_leftovers",
+        "_marked_patches",
+        "_on_intrusion",
+        "_patches",
+        "_refusals_left",
+        "_script",
+        "_turn",
+        "_turn_began",
+        "blamed",
+        "cancelled",
+        "cancelled_at",
+        "changed_steps",
+        "channels",
+        "created",
+        "effects",
+        "ending",
+        "error",
+        "failed_at",
+        "fault",
+        "lead",
+        "length",
+        "loop",
+        "main",
+        "now",
+        "pending",
+        "program",
+        "recorded",
+        "run_id",
+        "seed",
+        "seq",
+        "started_at",
+        "successor",
+        "timeout",
+        "timers",
     )  # fmt: skip
 
     def __init__(self, run_id: str, program: Program, on_intrusion: Callable[[], None] | None = None) -> None:
@@ -99,11 +131,11 @@ class Execution:
         self._issued: list[Issued] = []
         self._turn_began = 0
         self._leftovers: Leftovers | None = None
-        self._answered = _NONE
+        self._answered = _EMPTY
         """Calls whose end is in the loaded history, so that they will not be executed."""
-        self._marked_patches = _NONE
+        self._marked_patches = _EMPTY
         self._patches: dict[str, bool] = {}
-        self._fault: Blocked | None = None
+        self.fault: Blocked | None = None
         self._refusals_left = 0
 
     # For the owner
@@ -120,9 +152,9 @@ class Execution:
     def behind(self) -> bool:
         return bool(self._script) or self.recorded is not None
 
-    def replay(self, budget: int) -> bool:
-        """Replay for about `budget` callbacks. Returns whether it has caught up."""
-        stop, script = self.loop.callbacks_run + budget, self._script
+    def replay(self) -> bool:
+        """Replay a little more. Returns whether it has caught up."""
+        stop, script = self.loop.callbacks_run + _REPLAYED_AT_ONCE, self._script
         with self.loop:
             while (turn := self.recorded) is not None or script:
                 if turn is None:
@@ -134,7 +166,7 @@ class Execution:
                 if self._issued != turn.calls or (self.ending is not None) != turn.ended:
                     divergence.check(self, turn, self._issued)
                 self.recorded = None
-        self._answered = _NONE
+        self._answered = _EMPTY
         return True
 
     def deliver(self, event: Event, wall: int, budget: int) -> Turn | None:
@@ -268,7 +300,7 @@ class Execution:
 
     def block(self, reason: str) -> Unloaded:
         """Block the run from inside workflow code, whatever that code does with the exception."""
-        self._fault = self._fault or Blocked(reason)
+        self.fault = self.fault or Blocked(reason)
         return Unloaded()
 
     # For the loop
@@ -324,8 +356,8 @@ class Execution:
 
     def _run(self, stop: int) -> bool:
         while self.loop.run_until(stop):
-            if self._fault is not None:
-                raise self._fault
+            if self.fault is not None:
+                raise self.fault
             if self.main is None or not self.main.done() or self.ending is not None:
                 return True
             if self.loop.is_vacant():
@@ -333,9 +365,9 @@ class Execution:
                 return True
             self._leftovers = self._leftovers or Leftovers(self.loop)
             if not self._leftovers.cancel() and self.loop.tasks:
-                return True
+                return True  # Their clean-up waits for another event.
         if self.loop.callbacks_run - self._turn_began > limits.CALLBACKS_PER_TURN:
-            raise self._fault or Blocked(
+            raise self.fault or Blocked(
                 f"the workflow spins without ever waiting, at {' and '.join(self.lines()[:5])}. "
                 "Wait for a signal, a timer or a step in that loop, then resume the run."
             )

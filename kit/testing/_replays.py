@@ -2,9 +2,9 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from .._authoring.workflows import Workflow
 from .._engine.history import History
@@ -15,9 +15,9 @@ from .._model.records import Ending, Status
 from .._model.values.compare import check_same
 from .._model.values.shapes import Refusal
 from .._replay.divergence import ADVICE, Blocked
-from .._replay.execution import Execution
+from .._replay.execution import Execution, Unloaded
 
-_CALLBACKS_AT_ONCE = 1000
+T = TypeVar("T")
 
 
 async def replay(history: History | str | os.PathLike[str], workflows: Iterable[object]) -> None:
@@ -43,7 +43,7 @@ async def replayed(
     execution.load(history.turns)
     try:
         try:
-            while not _replay_some(execution, watchdog):
+            while not _watched(execution, watchdog, execution.replay):
                 await asyncio.sleep(0)
             if execution.started_at is None and execution.created is not None:
                 workflow.begin(execution.created.arguments).close()
@@ -53,15 +53,17 @@ async def replayed(
             raise RunBlocked(f"run {history.run_id!r} does not replay: {reason}") from None
         yield execution
     finally:
-        execution.unload()
+        _watched(execution, watchdog, execution.unload)
 
 
-def _replay_some(execution: Execution, watchdog: Watchdog | None) -> bool:
+def _watched(execution: Execution, watchdog: Watchdog | None, work: Callable[[], T]) -> T:
     if watchdog is None:
-        return execution.replay(_CALLBACKS_AT_ONCE)
+        return work()
     watchdog.watch(execution)
     try:
-        return execution.replay(_CALLBACKS_AT_ONCE)
+        return work()
+    except Unloaded as interruption:  # It landed outside the workflow's tasks, in a validator for one.
+        raise execution.fault or interruption from None
     finally:
         watchdog.watch(None)
 

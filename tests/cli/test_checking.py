@@ -1,5 +1,7 @@
 from pathlib import Path
 
+import pytest
+
 import kit
 from kit._engine import watchdog
 
@@ -44,15 +46,34 @@ async def test_checking_an_engine_neither_runs_nor_prunes_nor_creates(command):
     assert "other.db" in (await command("check", "checked_app:engine", "--db", "other.db")).err
 
 
-async def test_check_names_a_run_whose_new_code_never_yields(command, monkeypatch):
+SPINNING_APP = """
+import dataclasses, kit
+
+def spin(*_):
+    while True:
+        _ = 1
+
+@dataclasses.dataclass
+class Spins:
+    __post_init__ = spin
+
+@kit.workflow(name="echo")
+async def in_its_body(value):
+    spin()
+
+@kit.workflow(name="echo")
+async def in_a_validator(value: Spins): ...
+"""
+
+
+@pytest.mark.parametrize("workflow", ["in_its_body", "in_a_validator"])
+async def test_check_names_a_run_whose_new_code_never_yields(command, monkeypatch, workflow):
     monkeypatch.setattr(watchdog, "SECONDS", 1)
-    Path("spinning_app.py").write_text(
-        "import kit\n@kit.workflow\nasync def echo(value):\n    while True:\n        value = value\n"
-    )
+    Path("spinning_app.py").write_text(SPINNING_APP)
     async with kit.Engine("app.db", [patient_echo]) as engine:
-        await engine.start(patient_echo(1), id="spins")
+        await engine.start(patient_echo({}), id="spins")
         await shop.waits_for(engine, "spins", "signal 'review'")
-    outcome = await command("check", "spinning_app:echo", "--db", "app.db", "--json")
+    outcome = await command("check", f"spinning_app:{workflow}", "--db", "app.db", "--json")
     (blocked,) = outcome.json["blocked"]
     assert (outcome.code, blocked["id"]) == (1, "spins")
     assert "held the event loop" in blocked["reason"] and "spinning_app.py" in blocked["reason"]

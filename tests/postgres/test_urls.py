@@ -84,16 +84,25 @@ async def test_reprs_do_not_show_the_password(server, url, ledger):
     ("servers", "durability", "used"),
     [("off", "full", "on"), ("remote_apply", "full", "remote_apply"), ("on", "process", "off")],
 )
-async def test_commits_are_as_durable_as_asked_whatever_the_servers_default(server, url, servers, durability, used):
-    role = f"writes_{servers}"
-    await query(server.url, f"CREATE ROLE {role} LOGIN SUPERUSER PASSWORD '{PASSWORD}'")
-    await query(server.url, f"ALTER ROLE {role} SET synchronous_commit = {servers}")
-    async with kit.Engine(url.replace("//kit:", f"//{role}:"), durability=durability) as engine:
+async def test_commits_are_as_durable_as_asked_whatever_the_servers_default(url, servers, durability, used):
+    async with kit.Engine(url, durability=durability) as engine:
+        # A receipt is the last thing that a transaction writes.
         await query(
-            url, "ALTER TABLE kit_runs ADD COLUMN written_with text DEFAULT current_setting('synchronous_commit')"
+            url, "ALTER TABLE kit_receipts ADD COLUMN made_with text DEFAULT current_setting('synchronous_commit')"
         )
-        await engine.start(job())
-    assert await query(url, "SELECT written_with FROM kit_runs") == [(used,)]
+        try:
+            await set_default(url, servers)
+            await engine.start(job())
+            assert await query(url, "SELECT made_with FROM kit_receipts") == [(used,)]
+        finally:
+            await set_default(url, "on")
+
+
+async def set_default(url, synchronous_commit):
+    await query(url, f"ALTER SYSTEM SET synchronous_commit = {synchronous_commit}")
+    await query(url, "SELECT pg_reload_conf()")
+    while await query(url, "SHOW synchronous_commit") != [(synchronous_commit,)]:
+        pass
 
 
 async def test_a_role_that_is_locked_out_stops_its_engine(server, url, ledger, caplog):

@@ -1,8 +1,10 @@
 """A value comes back equal and of the same type, or it is refused at once."""
 
 import dataclasses
+import decimal
 import io
 import math
+import threading
 from collections import Counter, OrderedDict, defaultdict, deque
 from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
 from decimal import Decimal
@@ -285,3 +287,50 @@ async def test_a_workflows_bad_result_fails_only_its_own_run():
         with pytest.raises(kit.PayloadError, match=r"the result of flow\(\) does not fit int"):
             await box.finish(bad)
         assert await box.finish(good) == 1
+
+
+@dataclasses.dataclass
+class Taxed:
+    net: Decimal
+    tax: Decimal = Decimal(0)
+
+    def __post_init__(self):
+        self.tax = (self.net / 10).quantize(Decimal("0.01"))
+
+
+async def test_a_value_that_depends_on_its_makers_context_is_refused():
+    @kit.step
+    async def price() -> Taxed:
+        decimal.setcontext(decimal.Context(rounding=decimal.ROUND_HALF_UP))
+        return Taxed(Decimal("1.25"))
+
+    @kit.workflow
+    async def invoice(line: Taxed) -> None: ...
+
+    for seen in await seen_by_workflow(price):
+        assert isinstance(seen, kit.PayloadError) and "$.tax" in str(seen)
+    with decimal.localcontext(rounding=decimal.ROUND_HALF_UP), pytest.raises(kit.PayloadError, match=r"\$\.tax"):
+        invoice(Taxed(Decimal("1.25")))
+
+
+@pytest.mark.parametrize("constant", [math.nan, "a constant", b"a constant", 10**12])
+async def test_the_first_run_shares_no_object_with_the_step_since_replay_cannot(constant):
+    assert [seen is constant for seen in await seen_by_workflow(returning(constant))] == [False, False]
+
+
+async def test_a_value_that_changes_while_its_thread_checks_it_is_checked_again():
+    @dataclasses.dataclass
+    class Stock:
+        count: int
+
+        def __post_init__(self):
+            if threading.current_thread() is not threading.main_thread():
+                cache.count = 4  # As a task might, between the encoding and the comparison.
+
+    cache = Stock(5)
+
+    @kit.step
+    def look() -> Stock:
+        return cache
+
+    assert await seen_by_workflow(look) == (cache, cache)

@@ -1,10 +1,12 @@
 """One annotation's encoder and decoder.
 
 Encoding decodes what it wrote and compares, so a value that would change is refused before it is stored.
+Decoding runs users' validators, so it gets an empty `Context`, to give the same value wherever it happens.
 The first byte of a payload says which encoding follows.
 """
 
 import re
+from contextvars import Context
 from functools import cached_property
 from types import UnionType
 from typing import Any, Union, get_args, get_origin
@@ -107,7 +109,7 @@ class Codec:
         encoding = payload[:1]
         body = payload[1:] if len(payload) < 4096 else memoryview(payload)[1:]
         if encoding == _NATIVE and not self._members:
-            value = self._native.decode(body)
+            value = Context().run(self._native.decode, body)
             if old and type(value) not in SCALARS and not _packs_to(value, payload):
                 check_none_renamed(value, tagged.unpack(body))
             return value
@@ -117,12 +119,13 @@ class Codec:
         if self._members:
             return self._decode_any_member(payload)
         if encoding == _TAGGED:
-            value = msgspec.convert(stored := tagged.unpack(body), self.annotation, dec_hook=models.from_stored)
+            stored = tagged.unpack(body)
+            value = Context().run(msgspec.convert, stored, self.annotation, dec_hook=models.from_stored)
             if old:
                 check_none_renamed(value, stored)
             return value
         if encoding == _JSON:
-            return msgspec.json.decode(body, type=self.annotation, dec_hook=models.from_json)
+            return Context().run(msgspec.json.decode, body, type=self.annotation, dec_hook=models.from_json)
         raise ValueError("the stored bytes are damaged")
 
     @cached_property

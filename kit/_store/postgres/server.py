@@ -38,12 +38,7 @@ _LASTING = (
 _URL = re.compile(r"\w+://(?:[^@/?#]*@)?(?P<where>[^@?#]*)(?:\?(?P<query>[^@#]*))?")
 _END_BY_NAME = """SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity
     WHERE application_name = $1 AND pid <> pg_backend_pid()"""
-
 _SCHEMA = "kit"
-# Any other value waits for the disk at least, and may wait for more, so it is left as it is.
-_WAIT_FOR_THE_DISK = (
-    "SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"
-)
 
 
 class Server:
@@ -55,6 +50,7 @@ class Server:
         if not re.fullmatch(r"[a-z_][a-z0-9_]{0,62}", self.schema):
             raise UsageError("the URL's schema= must be a short name of lower-case letters, digits and underscores")
         self.label = f"postgresql://{parts['where']}" + ("" if self.schema == _SCHEMA else f"?schema={self.schema}")
+        self.durability = durability
         self.longest_stall_ms = min(max(lease // 1000, 1000), 2**31 - 1)
         """A frozen engine must not keep its row locks for longer than its runs."""
         self._url = f"{url.partition('?')[0]}?{urlencode(options)}"
@@ -66,14 +62,10 @@ class Server:
             "enable_seqscan": "off",
             "idle_in_transaction_session_timeout": str(self.longest_stall_ms),
         }
-        self._set_durability = "SET synchronous_commit = off" if durability == "process" else _WAIT_FOR_THE_DISK
 
     async def connect(self, name: str) -> Any:
         settings = self._settings | {"application_name": name}
         return await asyncpg.connect(self._url, timeout=5, command_timeout=120, server_settings=settings)
-
-    async def set_durability(self, connection: Any) -> None:
-        await connection.execute(self._set_durability)
 
     @contextmanager
     def translating_errors(self) -> Iterator[None]:

@@ -21,6 +21,11 @@ log = logging.getLogger("kit")
 _CONFLICTS = (asyncpg.TransactionRollbackError, asyncpg.LockNotAvailableError, asyncpg.UniqueViolationError)
 _MOST_CONFLICTS = 4
 _RECEIPT_DAYS = 30
+# Set at each commit, since a reload can change the server's value. Any but "off" waits for the disk, or for more.
+_SET_DURABILITY = {
+    "full": "SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'",
+    "process": "SET LOCAL synchronous_commit = off",
+}
 # The server's own timeout misses a client that froze in the middle of a statement.
 _END_STALLED_WRITERS = """SELECT pg_terminate_backend(pid) FROM pg_stat_activity
     WHERE application_name LIKE 'kit writer %' AND usename = current_user
@@ -40,7 +45,7 @@ class Writer:
         self._confirmed_at = 0.0
 
     async def open(self, prepare: Work[None]) -> None:
-        await self._connect()
+        self._connection = await self._server.connect(self._name)
         await prepare(PostgresSql(self._connection, self._server.schema))
         await self._connection.execute(f"DELETE FROM kit_receipts WHERE at < now() - interval '{_RECEIPT_DAYS} days'")
 
@@ -90,6 +95,7 @@ class Writer:
 
     async def _commit(self, sql: PostgresSql) -> None:
         statements = ["SET LOCAL lock_timeout = 0"]  # Commits that notify take turns on a lock.
+        statements.append(_SET_DURABILITY[self._server.durability])
         if sql.wrote:
             self._sent += 1
             statements.append(
@@ -119,7 +125,7 @@ class Writer:
 
     async def _reconnect(self) -> int:
         """Returns the number of the last commit that the server has."""
-        await self._connect()
+        self._connection = await self._server.connect(self._name)
         await end_predecessor(self._connection, self._name)
         receipt = await self._connection.fetchval("SELECT commits FROM kit_receipts WHERE writer = $1", self._id) or 0
         if receipt < self._confirmed and time.time() - self._confirmed_at < (_RECEIPT_DAYS - 1) * 86400:
@@ -135,14 +141,6 @@ class Writer:
         if self._connection is not None:
             with suppress(*PASSING, asyncpg.InsufficientPrivilegeError):
                 await self._connection.execute(_END_STALLED_WRITERS, self._server.longest_stall_ms)
-
-    async def _connect(self) -> None:
-        self._connection = await self._server.connect(self._name)
-        try:
-            await self._server.set_durability(self._connection)
-        except BaseException:
-            self._disconnect()
-            raise
 
     def _disconnect(self) -> None:
         connection, self._connection = self._connection, None
