@@ -1,5 +1,6 @@
 """`kit.Saga`: undoing finished steps when a later one fails."""
 
+import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
@@ -8,7 +9,7 @@ from typing import Any, ParamSpec, Self
 
 from .._model.errors import CompensationError, UsageError
 from .._replay.execution import Execution
-from .._replay.tasks import PatientFuture
+from .._replay.tasks import Brood, PatientFuture
 from .context import require_workflow
 
 P = ParamSpec("P")
@@ -23,6 +24,7 @@ class Saga:
 
     async def __aenter__(self) -> Self:
         self._execution = require_workflow("kit.Saga")
+        self._brood = Brood(self._execution.loop.branch())
         return self
 
     def on_failure(self, step: Callable[P, Awaitable[Any]], /, *args: P.args, **kwargs: P.kwargs) -> None:
@@ -43,6 +45,7 @@ class Saga:
     ) -> None:
         execution, self._execution = self._execution, None
         assert execution is not None
+        self._brood.close()
         if error is None or not self._compensations or execution.is_unwinding(error):
             return
         began = execution.seq
@@ -64,6 +67,9 @@ class Saga:
             raise failure from error
 
     async def _compensate(self) -> list[str]:
+        # Tasks that are left, as by a failed `gather`, would go on to do what has been undone.
+        while stopping := self._brood.cancel_eldest():
+            await asyncio.wait(stopping)
         problems = []
         while self._compensations:
             compensation = self._compensations.pop()

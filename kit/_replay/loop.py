@@ -246,11 +246,15 @@ class Loop(asyncio.AbstractEventLoop):
         if branch.task is None:
             branch.task = task
         self.tasks[task] = None
+        for brood in branch.broods:
+            brood.tasks[task] = None
         task.add_done_callback(self._forget)
         return task
 
     def _forget(self, task: Task[Any]) -> None:
         del self.tasks[task]
+        for brood in task.branch.broods:
+            brood.tasks.pop(task, None)
         if task.branch.task is task:
             task.branch.task = None
 

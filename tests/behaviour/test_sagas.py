@@ -123,3 +123,61 @@ async def test_a_saga_that_another_tasks_continuation_cuts_short_is_undone(open_
     async with open_box([rolling]) as box:
         await box.run(rolling(True))
         assert notes(box) == ["refund"]
+
+
+async def book_slowly(label):
+    try:
+        await work(HOUR)
+        await note(f"book {label}")
+    finally:
+        await work(MINUTE)
+        await note(f"stopped {label}")
+
+
+async def fail_beside(*others):
+    async def fail():
+        await kit.sleep(MINUTE)
+        await explode("no car")
+
+    await asyncio.gather(fail(), *others)
+
+
+@pytest.mark.parametrize("how", ["a sibling fails", "the run is cancelled"])
+async def test_the_tasks_of_the_block_have_stopped_before_anything_is_undone(open_box, how):
+    async def in_a_saga_of_its_own():
+        async with kit.Saga() as inner:
+            inner.on_failure(note, "undo inner")
+            inner.on_failure(work, 5 * MINUTE)
+            await asyncio.gather(book_slowly("inner"), go.receive())
+
+    @kit.workflow
+    async def package() -> None:
+        outsider = asyncio.create_task(work(2 * HOUR))
+        try:
+            async with kit.Saga() as saga:
+                saga.on_failure(note, "undo outer")
+                await fail_beside(book_slowly("outer"), in_a_saga_of_its_own())
+        finally:
+            await outsider
+            await note("outsider finished")
+
+    async with open_box([package]) as box:
+        run = await box.start(package())
+        if how == "the run is cancelled":
+            await run.cancel()
+        with pytest.raises(ValueError if how == "a sibling fails" else kit.RunCancelled):
+            await box.finish(run)
+        assert sorted(notes(box)[:2]) == ["stopped inner", "stopped outer"]
+        assert notes(box)[2:] == ["undo inner", "undo outer", "outsider finished"]
+
+
+async def test_a_saga_that_succeeds_leaves_its_tasks_alone(open_box):
+    @kit.workflow
+    async def package() -> str:
+        async with kit.Saga() as saga:
+            saga.on_failure(note, "undo")
+            later = asyncio.create_task(work(HOUR, "done"))
+        return await later
+
+    async with open_box([package]) as box:
+        assert await box.run(package()) == "done"
