@@ -5,7 +5,7 @@ from collections import deque
 from itertools import islice
 
 from .._model.errors import PayloadError
-from .._model.records import Cancelled, Done, Event, Fired, Linked, Message, Retrying, SetAside
+from .._model.records import Cancelled, Done, Event, Fired, Linked, Message, Recalled, Retrying, SetAside
 from .._model.times import NEVER, to_text
 from .._replay.calls import PendingStep
 from .._replay.execution import Execution
@@ -88,7 +88,7 @@ class Agenda:
 
 def screened(event: Event, execution: Execution) -> Event | None:
     """The event as the run should get it. None for the end of a call that has already ended."""
-    if type(event) is Done or type(event) is Retrying or type(event) is Linked:
+    if type(event) is Done or type(event) is Retrying or type(event) is Linked or type(event) is Recalled:
         return event if event.call in execution.pending else None
     if type(event) is Message:
         codec = execution.channels[event.channel].wanted_as()

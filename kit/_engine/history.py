@@ -127,7 +127,7 @@ class History(list[Checkpoint]):
                 yield
 
     def _checkpoint(self, it: Checkpoint, event: records.Event) -> Checkpoint:
-        if isinstance(event, records.Done | records.Retrying | records.Fired | records.Linked):
+        if isinstance(event, records.Done | records.Retrying | records.Fired | records.Linked | records.Recalled):
             call, at = self._calls.get(event.call) or (Issued("", "step", "?"), 0)
             it.kind, it.name, it.began, it.run_id = (_KINDS[call.kind], call.name, to_datetime(at), call.target or None)
         if isinstance(event, records.Done | records.Retrying) and event.began:
@@ -144,6 +144,9 @@ class History(list[Checkpoint]):
                 _failed(it, failure)
             case records.Linked():
                 it.kind = "child_started"
+            case records.Recalled(_, ending):
+                it.kind = "resumed"
+                _failed(it, ending.failure)
             case Message():
                 it.kind, it.name = "signal" if event.reply_key is None else "request", event.name
                 it.value, it.began = plain(event.value), to_datetime(event.sent_at)

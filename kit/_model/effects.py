@@ -83,6 +83,15 @@ class CancelRun(Record):
     run_id: str
 
 
+class ResumeChild(Record):
+    """`otherwise` ends the call if the child cannot be resumed, or if it is no longer `wanted`."""
+
+    call: str
+    run_id: str
+    otherwise: Ending
+    wanted: bool
+
+
 class Abandon(Record):
     run_id: str
 
@@ -102,4 +111,4 @@ class Reply(Record):
     ending: Ending
 
 
-Effect: TypeAlias = StartChild | Send | CancelRun | Abandon | Publish | Reply
+Effect: TypeAlias = StartChild | Send | CancelRun | ResumeChild | Abandon | Publish | Reply

@@ -154,8 +154,15 @@ class Linked(Record, tag=10):
     own: bool
 
 
+class Recalled(Record, tag=11):
+    """A `resume` has undone a child's failure. The call ends with it again unless that child can be resumed too."""
+
+    call: str
+    ending: Ending
+
+
 Event: TypeAlias = (
-    Created | Started | Done | Retrying | Fired | Message | SetAside | Cancelled | Resumed | Forked | Linked
+    Created | Started | Done | Retrying | Fired | Message | SetAside | Cancelled | Resumed | Forked | Linked | Recalled
 )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from .._model import records
+from .._model.effects import ResumeChild
 from .._model.records import Status
 from .._model.values import failures
 from .calls import Pending, PendingStep
@@ -50,6 +51,11 @@ def _linked(execution: "Execution", event: records.Linked) -> None:
     pending.own = event.own
     if pending.linked is not None:
         pending.linked.settle(None)
+
+
+def _recalled(execution: "Execution", event: records.Recalled) -> None:
+    child = _pending(execution, event.call)
+    execution.emit(ResumeChild(event.call, child.issued.target, event.ending, wanted=not child.stopping))
 
 
 def _retrying(execution: "Execution", event: records.Retrying) -> None:
@@ -111,6 +117,7 @@ APPLY: dict[type, Callable[["Execution", Any], None]] = {
     records.Started: _started,
     records.Done: _done,
     records.Linked: _linked,
+    records.Recalled: _recalled,
     records.Retrying: _retrying,
     records.Fired: _fired,
     records.Message: _message,

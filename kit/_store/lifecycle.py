@@ -89,15 +89,16 @@ def move_line(tx: Transaction, row: RunRow) -> None:
         tx.moved_lines[row.queue, row.queue_key] = None
 
 
-async def send(tx: Transaction, run_id: str, letter: Letter) -> None:
-    await deliver(tx, await tx.get(run_id), letter)
+async def send(tx: Transaction, run_id: str, letter: Letter) -> bool:
+    return await deliver(tx, await tx.get(run_id), letter)
 
 
-async def deliver(tx: Transaction, row: RunRow, letter: Letter) -> None:
+async def deliver(tx: Transaction, row: RunRow, letter: Letter) -> bool:
+    """Returns False for a repeated key."""
     name = key_space(*letter.message.channel)
     query = "SELECT 1 FROM kit_keys WHERE run = ? AND name = ? AND key = ?"
     if letter.key is not None and await tx.fetch(query, row.pk, name, letter.key):
-        return
+        return False
     if row.closed_at is not None:
         raise RunClosed(f"run {row.id!r} is {row.status}, so it cannot take {letter.message.name!r}")
     if row.details.unread >= limits.UNREAD_SIGNALS:
@@ -105,6 +106,7 @@ async def deliver(tx: Transaction, row: RunRow, letter: Letter) -> None:
     if letter.key is not None:
         tx.write(_ADD_KEY, row.pk, name, letter.key, None)
     tx.post(row, letter.message)
+    return True
 
 
 def key_space(name: str, is_request: bool) -> str:
@@ -166,14 +168,22 @@ def _mark_closed(tx: Transaction, row: RunRow, ending: Ending) -> None:
 async def _tell_family(tx: Transaction, row: RunRow, ending: Ending) -> None:
     await count_child(tx, row, -1)
     for watcher, waiting in await _listening(tx, row):
-        tx.post(waiting, Done(watcher.call, ending))
-        row.details.sealed_by = f"run {waiting.id!r} has been told of it"
+        tell(tx, row, waiting, watcher, ending)
     row.details.watchers = ()
     tx.save(row)
     if row.details.schedule is not None:
         query = "UPDATE kit_schedules SET wake_at = ? WHERE name = ? AND wake_at IS NULL"
         await tx.fetch(query, tx.now, row.details.schedule)
         tx.changes.schedule_due = tx.now
+
+
+def tell(tx: Transaction, closed: RunRow, waiting: RunRow, watcher: Watcher, ending: Ending) -> None:
+    tx.post(waiting, Done(watcher.call, ending))
+    if ending.status is Status.FAILED:
+        if closed.details.told is None:
+            closed.details.told = watcher
+        else:
+            closed.details.sealed_by = f"run {waiting.id!r} has been told of it"
 
 
 async def watch(tx: Transaction, row: RunRow, watcher: Watcher) -> None:

@@ -1,13 +1,18 @@
 """What an operator can do to a run: pause, resume, fork and delete it."""
 
+from collections.abc import Mapping
+
 from .._model.errors import RunClosed, RunExists, UsageError
 from .._model.records import (
+    CallKind,
     Cancelled,
     Done,
+    Event,
     Forked,
     Issued,
     Linked,
     Message,
+    Recalled,
     Resumed,
     SetAside,
     Status,
@@ -16,7 +21,7 @@ from .._model.records import (
     standing_turns,
 )
 from . import lifecycle, reads
-from .rows import Details, Gate, Mail, RunRow
+from .rows import Details, Gate, Mail, RunRow, Watcher
 from .transaction import APPEND_TURN, Transaction
 
 _AWAITS_ANOTHER_RUN = ("child", "start", "send", "cancel")
@@ -49,6 +54,20 @@ async def resume(tx: Transaction, run_id: str) -> None:
         lift_halt(tx, row)
 
 
+async def resume_child(tx: Transaction, parent: RunRow, call: str, run_id: str) -> bool:
+    """Resume a failed child whose failure has had no effect but on this call. Returns whether it could."""
+    child, watcher = await tx.find(run_id), Watcher(parent.id, parent.seed, call)
+    if child is None or child.details.told != watcher or child.details.parent_pk != parent.pk:
+        return False
+    try:
+        await _reopen(tx, child, for_parent=True)
+    except (UsageError, reads.Damaged):
+        return False
+    child.details.told = None
+    await lifecycle.watch(tx, child, watcher)
+    return True
+
+
 def lift_halt(tx: Transaction, row: RunRow) -> None:
     details = row.details
     if details.halted_at is not None:
@@ -63,7 +82,7 @@ def lift_halt(tx: Transaction, row: RunRow) -> None:
     tx.save(row)
 
 
-async def _reopen(tx: Transaction, row: RunRow) -> None:
+async def _reopen(tx: Transaction, row: RunRow, for_parent: bool = False) -> None:
     await tx.flush()
     turns = await reads.turns(tx.sql, row.pk)
     since = row.details.failed_at or len(turns)
@@ -73,10 +92,15 @@ async def _reopen(tx: Transaction, row: RunRow) -> None:
             f"run {row.id!r} cannot be resumed, because its failure has had effects: {effect}. "
             f"Use fork(at={since}) or an earlier checkpoint to go on in a new run."
         )
-    failure = (await lifecycle.ending_of(tx, row)).failure
+    if (told := row.details.told) is not None and not for_parent:
+        raise UsageError(
+            f"run {row.id!r} cannot be resumed by itself, because run {told.run_id!r} has been told of its failure. "
+            f"If that is its parent and failed too, resume the parent. Or use fork(at={since}) to go on in a new run."
+        )
+    failure, unread = (await lifecycle.ending_of(tx, row)).failure, await reads.inbox(tx.sql, row.pk)
     await tx.fetch("DELETE FROM kit_endings WHERE run = ?", row.pk)
     tx.write(APPEND_TURN, row.pk, len(turns), encode(Turn(max(tx.now, turns[-1].at), Resumed(since, failure))))
-    _deliver_again(tx, row, turns, [turn for _, turn in superseded])
+    _deliver_again(tx, row, turns, [turn for _, turn in superseded], unread)
     row.details.halted_at, row.closed_at, row.queued_at = row.closed_at, None, None
     row.details.admitted = False
     tx.changes.endings.pop(row.id, None)
@@ -96,9 +120,12 @@ def _effect_of(superseded: list[tuple[int, Turn]]) -> str | None:
     return None
 
 
-def _deliver_again(tx: Transaction, row: RunRow, turns: list[Turn], superseded: list[Turn]) -> None:
-    """Return to the inbox what the superseded turns took in, except for the failures of steps."""
-    steps = {call.id for turn in turns for call in turn.calls if call.kind == "step"}
+def _deliver_again(tx: Transaction, row: RunRow, turns: list[Turn], superseded: list[Turn], unread: list[Mail]) -> None:
+    """Return to the inbox what the superseded turns took in, except for the failures of steps and children."""
+    kinds = {call.id: call.kind for turn in turns for call in turn.calls if call.kind != "stop"}
+    for mail in unread:
+        if recalled := _recalled(mail.event, kinds):
+            tx.put_mail(row, Mail(mail.seq, mail.at, recalled))
     for turn in superseded:
         event = turn.event.message if isinstance(turn.event, SetAside) else turn.event
         if isinstance(event, Message):
@@ -106,10 +133,17 @@ def _deliver_again(tx: Transaction, row: RunRow, turns: list[Turn], superseded: 
         elif (
             isinstance(event, Linked)
             or event == Cancelled(timed_out=False)
-            or (isinstance(event, Done) and (event.call not in steps or event.ending.status is Status.COMPLETED))
+            or (isinstance(event, Done) and (kinds[event.call] != "step" or event.ending.status is Status.COMPLETED))
         ):
             row.inbox_seq += 1
-            tx.put_mail(row, Mail(row.inbox_seq, turn.at, event))
+            tx.put_mail(row, Mail(row.inbox_seq, turn.at, _recalled(event, kinds) or event))
+
+
+def _recalled(event: Event, kinds: Mapping[str, CallKind]) -> Recalled | None:
+    """A failed child is resumed only once its parent runs again, since it may share the parent's slot."""
+    if isinstance(event, Done) and event.ending.status is Status.FAILED and kinds.get(event.call) in ("child", "start"):
+        return Recalled(event.call, event.ending)
+    return None
 
 
 async def fork(tx: Transaction, run_id: str, at: int, fork_id: str, seed: str) -> RunRow:

@@ -71,6 +71,8 @@ class Details(Record):
     queue_named: bool = True
     deadline: int | None = None
     """The end of its timeout, carried over from the history that this one continues."""
+    told: Watcher | None = None
+    """The first call that was told of its failure. Only the resuming of that call's run can resume it."""
 
 
 class RunRow(msgspec.Struct, gc=False):

@@ -5,11 +5,11 @@ from contextlib import suppress
 
 import msgspec
 
-from .._model.effects import Abandon, CancelRun, Effect, Invocation, Publish, Reply, Send, StartChild
+from .._model.effects import Abandon, CancelRun, Effect, Invocation, Publish, Reply, ResumeChild, Send, StartChild
 from .._model.errors import Error, RunNotFound, UsageError
 from .._model.records import Done, Ending, Event, Linked, Message, Status, derive, encode
 from .._model.values import failures
-from . import lifecycle, reads
+from . import lifecycle, reads, repairs
 from .rows import Mail, RunRow, Watcher
 from .schema import FEEDS, INBOX
 from .transaction import APPEND_TURN, Transaction
@@ -135,6 +135,9 @@ async def _apply(tx: Transaction, row: RunRow, effect: Effect, served: Container
                 await lifecycle.cancel(tx, run_id)
             if call is not None:
                 tx.post(row, Done(call, _ACKNOWLEDGED))
+        case ResumeChild(call, run_id, otherwise, wanted):
+            if not (wanted and await repairs.resume_child(tx, row, call, run_id)):
+                tx.post(row, Done(call, otherwise))
         case Send() | StartChild():
             try:
                 await (_send(tx, row, effect) if isinstance(effect, Send) else _start(tx, row, effect, served))
@@ -158,11 +161,11 @@ async def _start(tx: Transaction, parent: RunRow, effect: StartChild, served: Co
     ending = None if child.closed_at is None else await lifecycle.ending_of(tx, child)
     if effect.confirm:
         tx.post(parent, Linked(effect.call, own))
+    watcher = Watcher(parent.id, parent.seed, effect.call)
     if ending is None:
-        await lifecycle.watch(tx, child, Watcher(parent.id, parent.seed, effect.call))
+        await lifecycle.watch(tx, child, watcher)
     else:
-        tx.post(parent, Done(effect.call, ending))
-        child.details.sealed_by = f"run {parent.id!r} has been told of it"
+        lifecycle.tell(tx, child, parent, watcher, ending)
     tx.save(child)
 
 
