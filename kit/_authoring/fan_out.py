@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Coroutine, Iterable
 from functools import partial
-from typing import Any, Generic, Literal, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypeVar
 
 import msgspec
 
@@ -29,17 +29,24 @@ class Completed(msgspec.Struct, Generic[T], frozen=True):
     error: None = None
 
 
-class Failed(msgspec.Struct, frozen=True):
+class _Unsuccessful(msgspec.Struct, frozen=True):
     error: Exception
     run_id: str | None = None
+
+    if not TYPE_CHECKING:  # Type checkers should go on asking for a look at `status` first.
+
+        @property
+        def value(self):
+            raise AttributeError(f"this call is {self.status}, so it has no value: {self.error!r}") from self.error
+
+
+class Failed(_Unsuccessful, frozen=True):
     status: Literal["failed"] = "failed"
 
 
-class TimedOut(msgspec.Struct, frozen=True):
+class TimedOut(_Unsuccessful, frozen=True):
     """The call passed its own timeout, or had not ended at the fan-out's deadline."""
 
-    error: Exception
-    run_id: str | None = None
     status: Literal["timed_out"] = "timed_out"
 
 
@@ -54,6 +61,8 @@ async def fan_out(
 ) -> list[Outcome[T]]:
     """Run step or workflow calls, at most `limit` at once, and return their outcomes in input order."""
     execution = await durable("kit.fan_out()")
+    if not isinstance(calls, Iterable):
+        raise UsageError("kit.fan_out() takes a list of calls, as in kit.fan_out([one(), another()])")
     checked = []
     for call in calls:
         checked.append(_take(call))

@@ -83,12 +83,13 @@ def send(
     """Send a signal. If its value has the wrong type, the run sets it aside and goes on waiting."""
     given = read_json(value)
 
-    async def deliver() -> None:
+    async def deliver() -> bool:
         async with admin.client(db) as engine:
-            await admin.send_untyped(await engine.get(id), signal, given, key)
+            return await admin.send_untyped(await engine.get(id), signal, given, key)
 
-    asyncio.run(deliver())
-    terminal.report(as_json, {"id": id, "signal": signal}, f"Sent {signal} to {id}.")
+    sent = asyncio.run(deliver())
+    words = f"Sent {signal} to {id}." if sent else f"Dropped: {id} has already had a {signal} with the key {key}."
+    terminal.report(as_json, {"id": id, "signal": signal, "repeat": not sent}, words)
 
 
 def cancel(

@@ -99,8 +99,8 @@ async def start_untyped(
     return await start_run(session, Invocation(workflow, payloads, fingerprint), None, id, options)
 
 
-async def send_untyped(run: Run[Any], name: str, value: str | bytes, idempotency_key: str | None = None) -> None:
-    """Send JSON as a signal. If it does not fit the receiver's type, the run sets it aside."""
+async def send_untyped(run: Run[Any], name: str, value: str | bytes, idempotency_key: str | None = None) -> bool:
+    """Send JSON as a signal, which the run sets aside if it does not fit. Returns False for a repeated key."""
     _check_size(len(value))
     try:
         text = bytes(msgspec.json.decode(value, type=msgspec.Raw))
@@ -108,7 +108,7 @@ async def send_untyped(run: Run[Any], name: str, value: str | bytes, idempotency
         raise PayloadError(f'the value must be JSON, such as {{"ok": true}} or "text" in quotes: {error}') from None
     key = None if idempotency_key is None else limits.check_name("an idempotency key", idempotency_key)
     letter = Letter(Message(limits.check_name("a signal's name", name), json_payload(text), ""), key)
-    await run._write("send", partial(lifecycle.send, letter=letter))
+    return await run._write("send", partial(lifecycle.send, letter=letter))
 
 
 def _check_size(size: int) -> None:

@@ -118,6 +118,7 @@ class Session:
                 if self.settings.retention is not None:
                     self._retention = Retention(self.settings.retention, self.committer, self.environment)
                 if self.settings.workflows:
+                    self._warn_of_unserved_queues()
                     await self._tasks.start(self.start_worker().run)
                 if not opened.done():
                     opened.set_result(None)
@@ -134,6 +135,12 @@ class Session:
         finally:
             opened.cancel()
             await self._shut_down()
+
+    def _warn_of_unserved_queues(self) -> None:
+        for it in self.settings.workflows.values():
+            if it.queue is not None and it.queue not in self.settings.queues:
+                message = "this engine will not run %s from its queue; to serve that, add kit.RunQueue(%r) to queues="
+                log.warning(message, it.name, it.queue)
 
     def _fail(self, error: BaseException, opened: asyncio.Future[None]) -> None:
         while isinstance(error, BaseExceptionGroup):

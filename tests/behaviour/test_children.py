@@ -272,3 +272,23 @@ async def test_a_long_loop_is_never_replayed_while_it_is_busy():
     async with Sandbox([loop]) as box:
         await box.run(loop())
         assert len(entries) == 1
+
+
+async def test_mistakes_with_fan_out_name_their_cause(open_box):
+    @kit.step
+    async def decline() -> int:
+        raise LookupError("no such card")
+
+    @kit.workflow
+    async def careless(listed: bool) -> int:
+        call = decline()
+        try:
+            return (await kit.fan_out([call] if listed else call))[0].value
+        finally:
+            call.close()
+
+    async with open_box([careless]) as box:
+        with pytest.raises(AttributeError, match=r"failed.*no such card"):
+            await box.run(careless(True))
+        with pytest.raises(kit.UsageError, match="list of calls"):
+            await box.run(careless(False))

@@ -171,3 +171,14 @@ async def test_limits_hold_across_engines(database, limit):
 def test_a_bad_limit_is_refused(options):
     with pytest.raises(kit.UsageError):
         kit.RunQueue("q", **options)
+
+
+async def test_an_engine_warns_when_it_lists_a_workflow_but_not_its_queue(caplog):
+    @kit.workflow(queue="billing")
+    async def bill() -> None: ...
+
+    async with kit.Engine(":memory:", [bill], queues=[kit.RunQueue("billing")]):
+        assert caplog.messages == []
+    async with kit.Engine(":memory:", [bill]):
+        (warning,) = caplog.messages
+    assert "bill " in warning and "kit.RunQueue('billing')" in warning

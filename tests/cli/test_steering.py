@@ -59,7 +59,8 @@ async def test_a_signal_of_the_wrong_type_is_set_aside_visibly(engine, command):
     assert await run.result() is True
     (line,) = [it for it in (await command("show", "o-1")).out.splitlines() if "set_aside" in it]
     assert "approved" in line
-    assert (await command("send", "o-1", "review", '{"approved": true}', "--key", "k")).code == 0
+    repeated = await command("send", "o-1", "review", '{"approved": true}', "--key", "k")
+    assert repeated[:2] == (0, "Dropped: o-1 has already had a review with the key k.\n")
     assert (await command("send", "o-1", "review", '{"approved": true}')).code == 4
 
 

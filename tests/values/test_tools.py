@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 from datetime import datetime
 from decimal import Decimal
 from pathlib import Path
 
+import pydantic
 import pytest
 
 import kit
@@ -90,3 +92,27 @@ def test_an_annotation_that_cannot_be_resolved_says_so():
 
     with pytest.raises(kit.UsageError, match="cannot resolve the annotation 'Missing'"):
         flow(1)
+
+
+@dataclasses.dataclass
+class Refund:
+    amount: int
+    in_full: bool = False
+
+
+class RefundModel(pydantic.BaseModel):
+    amount: int
+    in_full: bool = False
+    card_no: int = pydantic.Field(0, alias="cardNo")
+    card_nos: int = 0
+
+
+@pytest.mark.parametrize("kind", [Refund, RefundModel])
+def test_a_misspelt_optional_field_is_refused_and_a_foreign_one_is_ignored(kind):
+    @kit.workflow
+    async def refund(claims: list[kind]) -> None: ...
+
+    for key in ("in_ful", "inFull", "in-full"):
+        with pytest.raises(kit.PayloadError, match=f"no field '{key}'; write 'in_full'"):
+            refund.from_json({"claims": [{"amount": 1, key: True}]})
+    refund.from_json({"claims": [{"amount": 1, "created": 5, "cardNo": 7}]}).close()

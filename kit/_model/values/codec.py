@@ -17,11 +17,12 @@ from .. import limits
 from ..errors import PayloadError
 from . import models, tagged
 from .compare import check_same
-from .renames import check_none_renamed
+from .renames import check_none_misspelt, check_none_renamed
 from .shapes import SCALARS, Refusal, omits_defaults, type_name
 
 _NATIVE, _TAGGED, _JSON, _MEMBER = b"n", b"t", b"j", b"u"
 _pack = msgspec.msgpack.Encoder().encode
+_untyped_json = msgspec.json.Decoder(float_hook=str).decode  # A Decimal may be too large for a float.
 
 
 class Codec:
@@ -125,7 +126,10 @@ class Codec:
                 check_none_renamed(value, stored)
             return value
         if encoding == _JSON:
-            return Context().run(msgspec.json.decode, body, type=self.annotation, dec_hook=models.from_json)
+            value = Context().run(msgspec.json.decode, body, type=self.annotation, dec_hook=models.from_json)
+            if old and type(value) not in SCALARS:
+                check_none_misspelt(value, _untyped_json(body))
+            return value
         raise ValueError("the stored bytes are damaged")
 
     @cached_property
