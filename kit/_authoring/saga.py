@@ -9,7 +9,8 @@ from typing import Any, ParamSpec, Self
 
 from .._model.errors import CompensationError, UsageError
 from .._replay.execution import Execution
-from .._replay.tasks import Brood, PatientFuture
+from .._replay.stopping import Brood
+from .._replay.tasks import PatientFuture
 from .context import require_workflow
 
 P = ParamSpec("P")
@@ -24,7 +25,7 @@ class Saga:
 
     async def __aenter__(self) -> Self:
         self._execution = require_workflow("kit.Saga")
-        self._brood = Brood(self._execution.loop.branch())
+        self._brood = Brood(self._execution.loop)
         return self
 
     def on_failure(self, step: Callable[P, Awaitable[Any]], /, *args: P.args, **kwargs: P.kwargs) -> None:
@@ -51,7 +52,7 @@ class Saga:
         began = execution.seq
         execution.blame(error, began)
         # In a task of its own, so that a second cancel waits for the compensations instead of cutting them.
-        undoing = execution.loop.create_task(self._compensate())
+        undoing = execution.loop.create_task(self._compensate(execution))
         finished: PatientFuture[None] = PatientFuture(loop=execution.loop)
         finished.on_cancel = lambda: True
         undoing.add_done_callback(lambda _: finished.settle(None))
@@ -66,15 +67,17 @@ class Saga:
             execution.blame(failure, began)
             raise failure from error
 
-    async def _compensate(self) -> list[str]:
+    async def _compensate(self, execution: Execution) -> list[str]:
         # Tasks that are left, as by a failed `gather`, would go on to do what has been undone.
-        while stopping := self._brood.cancel_eldest():
-            await asyncio.wait(stopping)
-        problems = []
+        errors = dict.fromkeys(task.exception() for task in await self._brood.stop() if not task.cancelled())
+        problems = [str(error) for error in errors if isinstance(error, CompensationError)]
         while self._compensations:
             compensation = self._compensations.pop()
             try:
                 await compensation()
-            except Exception as error:  # The others still have to run.
+            except (Exception, asyncio.CancelledError) as error:  # The others still have to run.
+                if execution.is_unwinding(error):
+                    raise
                 problems.append(f"{getattr(compensation.func, '__name__', compensation.func)} raised {error!r}")
+                execution.report(f"the compensation {problems[-1]}", None)  # Nobody may be left to see it raised.
         return problems

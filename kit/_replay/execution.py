@@ -26,9 +26,10 @@ from .calls import Pending, PendingStep
 from .channels import Channel
 from .divergence import Blocked
 from .loop import Handle, Loop, misuse, running
+from .stopping import Leftovers
 from .tasks import Branch, PatientFuture, Task
 from .timers import Timer, Timers
-from .unwinding import Continuing, Forever, Leftovers, is_continuing
+from .unwinding import Continuing, Forever, is_continuing
 from .unwinding import Unloaded as Unloaded
 
 log = logging.getLogger("kit")

@@ -34,6 +34,10 @@ def enter_task(task: asyncio.Task[Any]) -> None:
     asyncio._enter_task(task.get_loop(), task)
 
 
+def awaited_by(task: asyncio.Task[Any]) -> asyncio.Future[Any] | None:
+    return task._fut_waiter  # type: ignore[attr-defined, no-any-return]
+
+
 def asyncio_caller(frame: FrameType | None) -> FrameType | None:
     """The outermost of the `asyncio.tasks` frames that start at `frame`: the function that the user called."""
     caller = None
@@ -94,6 +98,10 @@ def is_anyio_poll(callback: object) -> bool:
 
 def is_anyio_cancel(message: object) -> bool:
     return isinstance(message, str) and message.startswith("Cancelled via cancel scope")
+
+
+def is_in_anyio_group(task: asyncio.Task[Any]) -> bool:
+    return any(getattr(callback, "__module__", "").startswith("anyio.") for callback, _ in task._callbacks or ())
 
 
 def is_anyio_thread_wait(frame: FrameType) -> bool:

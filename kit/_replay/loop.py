@@ -69,6 +69,8 @@ class Loop(asyncio.AbstractEventLoop):
         self.now = 0.0
         self.tasks: dict[Task[Any], None] = {}
         self.callbacks_run = 0
+        self.when_idle: list[Callable[[], bool]] = []
+        """Each is called whenever nothing is ready, and says whether it has changed that."""
         self._ready: deque[Handle] = deque()
         self.scopes = Scopes(self._ready)
         self._generators: list[AsyncGenerator[Any, Any]] = []
@@ -106,10 +108,11 @@ class Loop(asyncio.AbstractEventLoop):
         while self.callbacks_run < count:
             if scopes.polls:
                 scopes.poll_if_due(self.invoke)
-            if not ready:
+            if ready:
+                self.callbacks_run += 1
+                self.invoke(ready.popleft())
+            elif not self.when_idle or not any(proceed() for proceed in self.when_idle):
                 return True
-            self.callbacks_run += 1
-            self.invoke(ready.popleft())
         return False
 
     def invoke(self, handle: Handle) -> None:
@@ -163,6 +166,7 @@ class Loop(asyncio.AbstractEventLoop):
         if self.closed:
             return
         self.closed = True
+        self.when_idle.clear()
         if not self.is_vacant():
             with self:
                 for _ in range(100):
@@ -243,20 +247,19 @@ class Loop(asyncio.AbstractEventLoop):
     ) -> Task[Any]:
         coro = coro.coroutine() if isinstance(coro, Deferred) else coro
         task = kind(coro, branch, self, name or f"Task-{branch.path}", context)
-        if branch.task is None:
-            branch.task = task
+        branch.tasks += (task,)
         self.tasks[task] = None
         for brood in branch.broods:
-            brood.tasks[task] = None
+            brood[task] = None
         task.add_done_callback(self._forget)
         return task
 
     def _forget(self, task: Task[Any]) -> None:
         del self.tasks[task]
-        for brood in task.branch.broods:
-            brood.tasks.pop(task, None)
-        if task.branch.task is task:
-            task.branch.task = None
+        branch = task.branch
+        branch.tasks = tuple(it for it in branch.tasks if it is not task) if len(branch.tasks) > 1 else ()
+        for brood in branch.broods:
+            brood.pop(task, None)
 
     def _in_given_order(self, coro: Any, caller: FrameType) -> Any:
         """`as_completed` starts coroutines in address order. Start them in the order given instead."""

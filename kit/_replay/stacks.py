@@ -44,7 +44,7 @@ def suspended_line(awaitable: Any) -> str | None:
 def line_of(branch: Branch | None) -> str | None:
     """Where its task is suspended or, if that shows none of the user's code, where its creator is."""
     while branch is not None:
-        if branch.task is not None and (line := suspended_line(branch.task.get_coro())):
+        if branch.tasks and (line := suspended_line(branch.tasks[0].get_coro())):
             return line
         branch = branch.parent
     return None

@@ -6,6 +6,7 @@ asyncio iterates over sets of them, so they hash by their place in the run inste
 import asyncio
 import random
 from collections.abc import Callable, Coroutine, Generator, Iterator
+from itertools import takewhile
 from typing import Any, Generic, TypeVar
 
 from .._model.records import derive
@@ -22,14 +23,15 @@ class Branch:
     A path is the creator's path and the spawn number, so it does not depend on how tasks interleave.
     """
 
-    __slots__ = ("broods", "calls", "draws", "parent", "path", "random", "rank", "spawns", "task", "timers", "values")
+    __slots__ = ("broods", "calls", "draws", "parent", "path", "random", "rank", "spawns", "tasks", "timers", "values")
 
     def __init__(self, path: str, rank: int, parent: "Branch | None" = None) -> None:
         self.path = path
         self.rank = rank
         self.parent = parent
-        self.task: asyncio.Task[Any] | None = None
-        self.broods: tuple[Brood, ...] = () if parent is None else parent.broods
+        self.tasks: tuple[Task[Any], ...] = ()
+        """Its task while that lives, then any that `wait_for` runs in that task's stead on Python 3.11."""
+        self.broods: tuple[dict[Task[Any], None], ...] = () if parent is None else parent.broods
         self.spawns = self.calls = self.timers = self.draws = self.values = 0
         self.random: tuple[str, random.Random] | None = None
 
@@ -65,16 +67,13 @@ class Task(asyncio.Task[T]):
     def __hash__(self) -> int:
         return self.rank
 
-    def elders(self) -> Iterator[asyncio.Task[Any]]:
+    def elders(self) -> "Iterator[Task[Any]]":
         """Those that are still there, of the task that started it and every task above that one."""
-        branch: Branch | None = self.branch
+        yield from takewhile(lambda task: task is not self, self.branch.tasks)
+        branch = self.branch.parent
         while branch is not None:
-            if branch.task is not None and branch.task is not self:
-                yield branch.task
+            yield from branch.tasks
             branch = branch.parent
-
-    def is_orphan(self) -> bool:
-        return not any(self.elders())
 
     def is_cleaning_up(self) -> bool:
         """`cancelling()` alone can be stale: a swallowed cancel leaves it raised, and so can `TaskGroup`."""
@@ -86,29 +85,6 @@ class Task(asyncio.Task[T]):
             return super().cancel(msg)
         with self.get_loop().scopes.cancelling(self):  # type: ignore[attr-defined]
             return super().cancel(msg)
-
-
-class Brood:
-    """The live tasks that descend from those that one task starts between now and `close`."""
-
-    def __init__(self, branch: Branch) -> None:
-        self.tasks: dict[Task[Any], None] = {}
-        self._branch = branch
-        branch.broods += (self,)
-
-    def close(self) -> None:
-        self._branch.broods = tuple(it for it in self._branch.broods if it is not self)
-
-    def cancel_eldest(self) -> list[Task[Any]]:
-        """Cancel those that have no live elder here, and return them. They pass the cancel down themselves."""
-        eldest = [task for task in self.tasks if not task.done() and not self._has_elder(task)]
-        for task in eldest:
-            if not task.is_cleaning_up():
-                task.cancel()
-        return eldest
-
-    def _has_elder(self, task: Task[Any]) -> bool:
-        return any(elder in self.tasks and not elder.done() for elder in task.elders())
 
 
 class Future(asyncio.Future[T]):
