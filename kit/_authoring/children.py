@@ -47,6 +47,7 @@ class Child(Generic[R_co]):
     async def cancel(self) -> None:
         """Ask the child to cancel. `result` waits for its clean-up."""
         execution = await durable("child.cancel()")
+        self._pending.stopping = True
         branch, call = execution.next_call()
         issued = Issued(call, "cancel", self._pending.issued.name, target=self.id)
         await execution.issue(branch, issued, CancelRun(call, self.id)).future

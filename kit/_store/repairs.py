@@ -59,6 +59,8 @@ async def resume_child(tx: Transaction, parent: RunRow, call: str, run_id: str) 
     child, watcher = await tx.find(run_id), Watcher(parent.id, parent.seed, call)
     if child is None or child.details.told != watcher or child.details.parent_pk != parent.pk:
         return False
+    if child.details.policy == "abandon":  # It has a life of its own, and nobody may be waiting for it.
+        return False
     try:
         await _reopen(tx, child, for_parent=True)
     except (UsageError, reads.Damaged):
@@ -100,7 +102,7 @@ async def _reopen(tx: Transaction, row: RunRow, for_parent: bool = False) -> Non
     failure, unread = (await lifecycle.ending_of(tx, row)).failure, await reads.inbox(tx.sql, row.pk)
     await tx.fetch("DELETE FROM kit_endings WHERE run = ?", row.pk)
     tx.write(APPEND_TURN, row.pk, len(turns), encode(Turn(max(tx.now, turns[-1].at), Resumed(since, failure))))
-    _deliver_again(tx, row, turns, [turn for _, turn in superseded], unread)
+    await _deliver_again(tx, row, turns, [turn for _, turn in superseded], unread)
     row.details.halted_at, row.closed_at, row.queued_at = row.closed_at, None, None
     row.details.admitted = False
     tx.changes.endings.pop(row.id, None)
@@ -120,12 +122,13 @@ def _effect_of(superseded: list[tuple[int, Turn]]) -> str | None:
     return None
 
 
-def _deliver_again(tx: Transaction, row: RunRow, turns: list[Turn], superseded: list[Turn], unread: list[Mail]) -> None:
-    """Return to the inbox what the superseded turns took in, except for the failures of steps and children."""
+async def _deliver_again(
+    tx: Transaction, row: RunRow, turns: list[Turn], superseded: list[Turn], unread: list[Mail]
+) -> None:
+    """Return what the superseded turns took in to the front of the inbox, except for the failures of steps."""
     kinds = {call.id: call.kind for turn in turns for call in turn.calls if call.kind != "stop"}
-    for mail in unread:
-        if recalled := _recalled(mail.event, kinds):
-            tx.put_mail(row, Mail(mail.seq, mail.at, recalled))
+    await tx.keep_only_messages(row)
+    events: list[tuple[int, Event]] = []
     for turn in superseded:
         event = turn.event.message if isinstance(turn.event, SetAside) else turn.event
         if isinstance(event, Message):
@@ -135,8 +138,11 @@ def _deliver_again(tx: Transaction, row: RunRow, turns: list[Turn], superseded: 
             or event == Cancelled(timed_out=False)
             or (isinstance(event, Done) and (kinds[event.call] != "step" or event.ending.status is Status.COMPLETED))
         ):
-            row.inbox_seq += 1
-            tx.put_mail(row, Mail(row.inbox_seq, turn.at, _recalled(event, kinds) or event))
+            events.append((turn.at, event))
+    events += [(mail.at, mail.event) for mail in unread if not isinstance(mail.event, Message)]
+    for at, due in events:
+        row.inbox_seq += 1
+        tx.put_mail(row, Mail(row.inbox_seq, at, _recalled(due, kinds) or due))
 
 
 def _recalled(event: Event, kinds: Mapping[str, CallKind]) -> Recalled | None:

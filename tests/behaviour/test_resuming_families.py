@@ -9,7 +9,7 @@ import kit
 from kit.testing import crash_everywhere
 
 from ..support import HOUR
-from .common import go, note, notes, status, statuses
+from .common import echo, go, note, notes, status, statuses
 
 
 class Gateway:
@@ -163,3 +163,65 @@ async def test_children_that_failed_together_are_resumed_together(open_box, gate
         gateway.up = True
         await run.resume()
         assert await box.finish(run) == ["paid"] * 3
+
+
+async def test_an_abandoned_child_is_not_resumed(open_box, gateway):
+    @kit.workflow
+    async def launch() -> None:
+        await kit.start(pay(0), on_parent_close="abandon", id="child", delay=HOUR)
+        await charge()
+
+    async with open_box([launch, pay], resources=[gateway]) as box:
+        run = await box.start(launch())
+        await box.advance(HOUR)
+        assert await status(await box.engine.get("child")) == "failed"
+        gateway.up = True
+        await run.resume()
+        await box.finish(run)
+        assert await status(await box.engine.get("child")) == "failed"
+
+
+async def test_a_child_that_its_parent_asked_to_cancel_is_not_resumed(open_box, gateway):
+    @kit.workflow
+    async def stubborn() -> None:
+        with suppress(asyncio.CancelledError):
+            await go.receive()
+        await charge()
+
+    @kit.workflow
+    async def regretful() -> None:
+        child = await kit.start(stubborn())
+        await kit.sleep(HOUR)
+        await child.cancel()
+        await child.result()
+
+    async with open_box([regretful, stubborn], resources=[gateway]) as box:
+        run = await box.start(regretful())
+        await box.advance(HOUR)
+        gateway.up = True
+        await run.resume()
+        with pytest.raises(ConnectionError):
+            await box.finish(run)
+        assert len(gateway.keys) == 1
+
+
+async def test_a_start_that_is_confirmed_again_comes_before_the_childs_end(open_box, gateway):
+    @kit.workflow
+    async def beside() -> str:
+        async def start_child():
+            await note("first")
+            return await kit.start(echo("done"), on_parent_close="abandon")
+
+        starting = asyncio.create_task(start_child())
+        await asyncio.sleep(0)
+        try:
+            await charge()
+        finally:
+            child = await starting
+        return await child.result()
+
+    async with open_box([beside, echo], resources=[gateway]) as box:
+        run = await box.start(beside())
+        gateway.up = True
+        await run.resume()
+        assert await box.finish(run) == "done"
