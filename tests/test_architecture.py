@@ -66,7 +66,7 @@ def test_the_replay_core_has_no_io_and_no_clock():
         # That one works out which files are the user's, from the paths of the others.
         allowed = (
             WITHOUT_IO
-            | {"kit", "heapq", "msgspec"}
+            | {"kit", "heapq", "itertools", "msgspec"}
             | ({"anyio", "os", "sysconfig"} if path.name == "stacks.py" else set())
         )
         assert {name.partition(".")[0] for name in imports(path, tree)} <= allowed, path

@@ -112,7 +112,45 @@ def test_a_misspelt_optional_field_is_refused_and_a_foreign_one_is_ignored(kind)
     @kit.workflow
     async def refund(claims: list[kind]) -> None: ...
 
-    for key in ("in_ful", "inFull", "in-full"):
+    for key in ("in_ful", "in_fulll", "in_flul", "inFull", "in-full"):
         with pytest.raises(kit.PayloadError, match=f"no field '{key}'; write 'in_full'"):
             refund.from_json({"claims": [{"amount": 1, key: True}]})
     refund.from_json({"claims": [{"amount": 1, "created": 5, "cardNo": 7}]}).close()
+
+
+class Approval(pydantic.BaseModel):
+    approved_at: str = ""
+    line1: str = ""
+    address: str = ""
+    id: int = 0
+    card_no: int = pydantic.Field(0, alias="card")
+    zip_code: str = pydantic.Field("", validation_alias=pydantic.AliasChoices("zip", "zipCode"))
+
+
+@kit.workflow
+async def approve(approval: Approval) -> None: ...
+
+
+@pytest.mark.parametrize("key", ["approved_by", "line2", "address2", "uid", "zipCode", "cardNo"])
+def test_a_key_that_is_only_like_a_field_is_accepted(key):
+    approve.from_json({"approval": {key: "x"}}).close()
+    with pytest.raises(kit.PayloadError, match="no field 'Card'; write 'card'"):
+        approve.from_json({"approval": {key: "x", "Card": 1}})
+
+
+@dataclasses.dataclass
+class Charge:
+    amount: int
+
+
+def test_a_misspelt_key_does_not_choose_another_member_of_a_union():
+    @kit.workflow
+    async def settle(what: Refund | Charge) -> None: ...
+
+    @kit.workflow
+    async def settle_or_note(what: Refund | Point) -> None: ...
+
+    with pytest.raises(kit.PayloadError, match="could be Refund or Charge"):
+        settle.from_json({"what": {"amount": 1, "in_ful": True}})
+    with pytest.raises(kit.PayloadError, match="write 'in_full'"):
+        settle_or_note.from_json({"what": {"amount": 1, "in_ful": True}})

@@ -63,9 +63,9 @@ class Codec:
             self._check_constraints(back)
         return payload, back
 
-    def decode(self, payload: bytes) -> Any:
+    def decode(self, payload: bytes, check_names: bool = True) -> Any:
         try:
-            value = self._decode(payload, self.annotation is not Any)
+            value = self._decode(payload, check_names and self.annotation is not Any)
         except PayloadError:
             raise
         except Exception as error:  # Users' validators may raise anything.
@@ -118,19 +118,19 @@ class Codec:
             label, inner = tagged.unpack(body)
             return (self._members[label] if self._members else self)._decode(inner, old)
         if self._members:
-            return self._decode_any_member(payload)
-        if encoding == _TAGGED:
+            value = self._decode_any_member(payload)
+        elif encoding == _TAGGED:
             stored = tagged.unpack(body)
             value = Context().run(msgspec.convert, stored, self.annotation, dec_hook=models.from_stored)
             if old:
                 check_none_renamed(value, stored)
-            return value
-        if encoding == _JSON:
+        elif encoding == _JSON:
             value = Context().run(msgspec.json.decode, body, type=self.annotation, dec_hook=models.from_json)
-            if old and type(value) not in SCALARS:
-                check_none_misspelt(value, _untyped_json(body))
-            return value
-        raise ValueError("the stored bytes are damaged")
+        else:
+            raise ValueError("the stored bytes are damaged")
+        if encoding == _JSON and old and type(value) not in SCALARS:
+            check_none_misspelt(value, _untyped_json(body))
+        return value
 
     @cached_property
     def _native(self) -> msgspec.msgpack.Decoder[Any]:
@@ -170,7 +170,8 @@ class Codec:
         fitting = {}
         for label, member in self._members.items():
             try:
-                fitting[label] = member.decode(payload)
+                # A misspelt key must not hand the value to another member.
+                fitting[label] = member.decode(payload, check_names=payload[:1] != _JSON)
             except PayloadError:
                 continue
         if len(fitting) != 1:

@@ -1,7 +1,8 @@
 """Noticing a renamed or misspelt field that has a default, which it would otherwise take without a word."""
 
+import re
 from collections.abc import Callable, Iterable
-from difflib import get_close_matches
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import msgspec
@@ -31,15 +32,30 @@ def _refuse_rename(value: Any, dropped: set[str], absent: set[str]) -> None:
 
 
 def _refuse_misspelling(value: Any, dropped: set[str], absent: set[str]) -> None:
-    if is_model(kind := type(value)):
-        dropped -= {
-            field.validation_alias for field in kind.model_fields.values() if type(field.validation_alias) is str
-        }
+    kind: type = type(value)
+    if is_model(kind):
         absent -= value.__pydantic_fields_set__
-    keys = {key.lower(): key for key in sorted(dropped)}
-    for field in sorted(absent):
-        for alike in get_close_matches(field.lower(), keys, n=1, cutoff=0.8):
-            raise ValueError(f"{type_name(kind)} has no field {keys[alike]!r}; write {field!r}, or give that as well")
+    if found := _misspelling(kind, frozenset(dropped), frozenset(absent)):
+        raise ValueError(f"{type_name(kind)} has no field {found[0]!r}; write {found[1]!r}, or give that as well")
+
+
+@lru_cache(maxsize=256)
+def _misspelling(kind: Any, dropped: frozenset[str], absent: frozenset[str]) -> tuple[str, str] | None:
+    aliases = {name: it.validation_alias for name, it in kind.model_fields.items()} if is_model(kind) else {}
+    wanted = [key for name in sorted(absent) if type(key := aliases.get(name) or name) is str]
+    unknown = sorted(dropped.difference(alias for alias in aliases.values() if type(alias) is str))
+    return next(((key, field) for field in wanted for key in unknown if _is_slip(key, field)), None)
+
+
+def _is_slip(key: str, field: str) -> bool:
+    """Whether they differ only in case and separators, and by one letter added, lost or swapped with the next."""
+    short, long = sorted((re.sub(r"[\W_]", "", name).lower() for name in (key, field)), key=len)
+    if short == long or len(short) < 4 or len(long) > len(short) + 1:
+        return short == long
+    at = next((index for index, letter in enumerate(short) if letter != long[index]), len(short))
+    if len(long) > len(short):
+        return long[at].isalpha() and long[at + 1 :] == short[at:]
+    return long[at : at + 2].isalpha() and long[at : at + 2][::-1] + long[at + 2 :] == short[at:]
 
 
 def _walk(value: Any, stored: Any, judge: _Judge) -> None:
