@@ -18,6 +18,7 @@ GatheringFuture = _TASKS_MODULE["_GatheringFuture"]
 GATHERING_INIT = GatheringFuture.__init__.__code__
 """`gather` makes its future itself. The loop hears of it only as this code asks whether it is debugging."""
 _WAIT = _TASKS_MODULE["_wait"].__code__
+_ON_TASK_DONE = vars(asyncio.TaskGroup)["_on_task_done"].__code__
 _WRAP_FUTURE = asyncio.wrap_future.__code__
 TASK_IS_PER_THREAD = sys.version_info >= (3, 14)
 """From 3.14, a task of one loop must step aside while another loop runs inside it."""
@@ -70,6 +71,19 @@ def as_completed_input(caller: FrameType) -> Iterable[Any] | None:
 def wait_input(frame: FrameType) -> Iterable[asyncio.Future[Any]]:
     """What was passed to `wait`, if that is the caller. It does not check which loop they belong to."""
     return frame.f_locals["fs"] if frame.f_code is _WAIT else ()
+
+
+def group_that_will_not_uncancel(frame: FrameType) -> asyncio.TaskGroup | None:
+    """Before 3.13, a `TaskGroup` that cancels its parent while that waits to leave it never takes this back."""
+    if frame.f_code.co_name == "cancel" and frame.f_back is not None:
+        frame = frame.f_back
+    if sys.version_info < (3, 13) and frame.f_code is _ON_TASK_DONE and frame.f_locals["self"]._exiting:
+        return frame.f_locals["self"]  # type: ignore[no-any-return]
+    return None
+
+
+def has_emptied(group: asyncio.TaskGroup) -> bool:
+    return not vars(group)["_tasks"]
 
 
 def is_sleep(frame: FrameType) -> bool:

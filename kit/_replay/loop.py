@@ -249,8 +249,10 @@ class Loop(asyncio.AbstractEventLoop):
         task = kind(coro, branch, self, name or f"Task-{branch.path}", context)
         branch.tasks += (task,)
         self.tasks[task] = None
-        for brood in branch.broods:
-            brood[task] = None
+        if broods := getattr(hooks.current_task(self), "broods", ()):
+            task.broods = broods
+            for brood in broods:
+                brood[task] = None
         task.add_done_callback(self._forget)
         return task
 
@@ -258,7 +260,7 @@ class Loop(asyncio.AbstractEventLoop):
         del self.tasks[task]
         branch = task.branch
         branch.tasks = tuple(it for it in branch.tasks if it is not task) if len(branch.tasks) > 1 else ()
-        for brood in branch.broods:
+        for brood in task.broods:
             brood.pop(task, None)
 
     def _in_given_order(self, coro: Any, caller: FrameType) -> Any:

@@ -70,20 +70,20 @@ class Brood:
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
-        self._branch = loop.branch()
+        opener = hooks.current_task(loop)
+        assert isinstance(opener, Task)
+        self._opener = opener
         self._tasks: dict[Task[Any], None] = {}
-        self._branch.broods += (self._tasks,)
+        self._opener.broods += (self._tasks,)
         self._round = _Round()
 
     def close(self) -> None:
-        self._branch.broods = tuple(it for it in self._branch.broods if it is not self._tasks)
-        if isinstance(closer := hooks.current_task(self._loop), Task):
-            for task in (closer, *closer.elders()):  # A block in an async generator can end in a task of its own.
-                self._tasks.pop(task, None)
+        self._opener.broods = tuple(it for it in self._opener.broods if it is not self._tasks)
+        if hooks.current_task(self._loop) is not self._opener:
+            self._tasks = {}  # The block is an async generator's, and the opener has gone on to other things.
 
     def stop(self) -> asyncio.Future[list[Task[Any]]]:
-        """Cancel all but the current task. The future gives those that have ended, once no more will."""
-        self._tasks.pop(hooks.current_task(self._loop), None)  # type: ignore[call-overload]
+        """Cancel them. The future gives those that have ended, once no more will."""
         stopped: asyncio.Future[list[Task[Any]]] = asyncio.Future(loop=self._loop)
         tasks = list(self._tasks)
 

@@ -5,6 +5,7 @@ asyncio iterates over sets of them, so they hash by their place in the run inste
 
 import asyncio
 import random
+import sys
 from collections.abc import Callable, Coroutine, Generator, Iterator
 from itertools import takewhile
 from typing import Any, Generic, TypeVar
@@ -23,7 +24,7 @@ class Branch:
     A path is the creator's path and the spawn number, so it does not depend on how tasks interleave.
     """
 
-    __slots__ = ("broods", "calls", "draws", "parent", "path", "random", "rank", "spawns", "tasks", "timers", "values")
+    __slots__ = ("calls", "draws", "parent", "path", "random", "rank", "spawns", "tasks", "timers", "values")
 
     def __init__(self, path: str, rank: int, parent: "Branch | None" = None) -> None:
         self.path = path
@@ -31,7 +32,6 @@ class Branch:
         self.parent = parent
         self.tasks: tuple[Task[Any], ...] = ()
         """Its task while that lives, then any that `wait_for` runs in that task's stead on Python 3.11."""
-        self.broods: tuple[dict[Task[Any], None], ...] = () if parent is None else parent.broods
         self.spawns = self.calls = self.timers = self.draws = self.values = 0
         self.random: tuple[str, random.Random] | None = None
 
@@ -56,6 +56,9 @@ class Task(asyncio.Task[T]):
     cancelled_in: object = None
     """The await at which an anyio scope last cancelled it."""
     cancels_in_place = 0
+    broods: "tuple[dict[Task[Any], None], ...]" = ()
+    """Those that the tasks it starts will join."""
+    _careless_groups: tuple[asyncio.TaskGroup, ...] = ()
 
     def __init__(self, coroutine: Coroutine[Any, Any, T], branch: Branch, loop: Any, name: str, context: Any) -> None:
         self.branch = branch
@@ -77,10 +80,12 @@ class Task(asyncio.Task[T]):
 
     def is_cleaning_up(self) -> bool:
         """`cancelling()` alone can be stale: a swallowed cancel leaves it raised, and so can `TaskGroup`."""
-        return self.cancelling() > 0 and self.handling
+        return self.handling and self.cancelling() > sum(map(hooks.has_emptied, self._careless_groups))
 
     def cancel(self, msg: Any = None) -> bool:
         self.handling = True
+        if group := hooks.group_that_will_not_uncancel(sys._getframe(1)):
+            self._careless_groups += (group,)
         if not hooks.is_anyio_cancel(msg):
             return super().cancel(msg)
         with self.get_loop().scopes.cancelling(self):  # type: ignore[attr-defined]

@@ -1,6 +1,6 @@
 """What an operator can do to a run: pause, resume, fork and delete it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from .._model.errors import RunClosed, RunExists, UsageError
 from .._model.records import (
@@ -122,27 +122,31 @@ def _effect_of(superseded: list[tuple[int, Turn]]) -> str | None:
     return None
 
 
-async def _deliver_again(
-    tx: Transaction, row: RunRow, turns: list[Turn], superseded: list[Turn], unread: list[Mail]
-) -> None:
-    """Return what the superseded turns took in to the front of the inbox, except for the failures of steps."""
-    kinds = {call.id: call.kind for turn in turns for call in turn.calls if call.kind != "stop"}
-    await tx.keep_only_messages(row)
-    events: list[tuple[int, Event]] = []
+def _undelivered(superseded: list[Turn], kinds: Mapping[str, CallKind]) -> Iterator[tuple[int, Event]]:
+    """What the superseded turns took in, and when, except for the failures of steps."""
     for turn in superseded:
         event = turn.event.message if isinstance(turn.event, SetAside) else turn.event
         if isinstance(event, Message):
-            tx.put_mail(row, Mail(event.number, event.sent_at, event))
+            yield event.sent_at, event
         elif (
             isinstance(event, Linked)
             or event == Cancelled(timed_out=False)
             or (isinstance(event, Done) and (kinds[event.call] != "step" or event.ending.status is Status.COMPLETED))
         ):
-            events.append((turn.at, event))
-    events += [(mail.at, mail.event) for mail in unread if not isinstance(mail.event, Message)]
-    for at, due in events:
+            yield turn.at, event
+
+
+async def _deliver_again(
+    tx: Transaction, row: RunRow, turns: list[Turn], superseded: list[Turn], unread: list[Mail]
+) -> None:
+    """Write the inbox anew, so that the run takes everything in the order that it would have."""
+    kinds = {call.id: call.kind for turn in turns for call in turn.calls if call.kind != "stop"}
+    await tx.fetch("DELETE FROM kit_inbox WHERE run = ?", row.pk)
+    tx.changes.mail.pop(row.pk, None)
+    row.details.unread = 0
+    for at, event in (*_undelivered(superseded, kinds), *((mail.at, mail.event) for mail in unread)):
         row.inbox_seq += 1
-        tx.put_mail(row, Mail(row.inbox_seq, at, _recalled(due, kinds) or due))
+        tx.put_mail(row, Mail(row.inbox_seq, at, _recalled(event, kinds) or event))
 
 
 def _recalled(event: Event, kinds: Mapping[str, CallKind]) -> Recalled | None:

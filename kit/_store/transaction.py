@@ -140,10 +140,6 @@ class Transaction:
         if row.details.begun and row.details.admitted and row.closed_at is None:
             self.wake(row, self.now)
 
-    async def keep_only_messages(self, row: RunRow) -> None:
-        await self.fetch("DELETE FROM kit_inbox WHERE run = ? AND name IS NULL", row.pk)
-        self.changes.mail[row.pk] = [mail for mail in self.changes.mail.get(row.pk, ()) if type(mail.event) is Message]
-
     def wake(self, row: RunRow, at: int) -> None:
         if row.owner is None and not row.halted:
             row.wake_at = at if row.wake_at is None else min(row.wake_at, at)

@@ -195,7 +195,8 @@ async def _renew(tx: Transaction, row: RunRow, renew: Renew, length: int) -> Non
         await tx.flush()
         tx.changes.replaced.append((row.id, await reads.turns(tx.sql, row.pk)))
     await tx.fetch("DELETE FROM kit_journal WHERE run = ?", row.pk)
-    await tx.keep_only_messages(row)
+    await tx.fetch("DELETE FROM kit_inbox WHERE run = ? AND name IS NULL", row.pk)
+    tx.changes.mail[row.pk] = [mail for mail in tx.changes.mail.get(row.pk, ()) if type(mail.event) is Message]
     for message in renew.unread:
         tx.put_mail(row, Mail(message.number, message.sent_at, message))
     row.seed, row.workflow, row.owner = derive(row.seed, "next"), renew.invocation.workflow, None

@@ -225,3 +225,35 @@ async def test_a_start_that_is_confirmed_again_comes_before_the_childs_end(open_
         gateway.up = True
         await run.resume()
         assert await box.finish(run) == "done"
+
+
+async def test_a_childs_end_still_comes_before_a_later_signal(open_box, gateway):
+    @kit.workflow
+    async def nap() -> None:
+        await kit.sleep(2 * HOUR)
+
+    @kit.step
+    async def charge_slowly() -> str:
+        await kit.sleep(HOUR)
+        if not gateway.up:
+            raise ConnectionError("down")
+        return "paid"
+
+    @kit.workflow
+    async def race() -> bool:
+        ended = asyncio.create_task((await kit.start(nap())).result())
+        first = asyncio.wait([ended, asyncio.create_task(go.receive())], return_when="FIRST_COMPLETED")
+        (done, _), _ = await asyncio.gather(first, charge_slowly())
+        return ended in done
+
+    async with open_box([race, nap]) as box:
+        run = await box.start(race())
+        await run.pause()
+        await box.advance(3 * HOUR)
+        await run.send(go)
+        await run.resume()
+        await box.settle()
+        assert await status(run) == "failed"
+        gateway.up = True
+        await run.resume()
+        assert await box.finish(run) is True

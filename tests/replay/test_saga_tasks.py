@@ -205,3 +205,70 @@ async def test_the_failed_compensation_of_a_stopped_task_is_reported(caplog, enc
             await box.run(package())
     assert ("cannot undo" in str(raised.value)) == enclosed
     assert sum("the compensation explode raised" in line for line in caplog.messages) == 1
+
+
+@pytest.mark.parametrize("how", ["under wait_for", "in a generator"])
+@pytest.mark.parametrize("clean_up", ["a compensation", "a task"])
+async def test_an_inner_saga_does_not_stop_its_callers_clean_up(how, clean_up):
+    async def ship():
+        async with kit.Saga() as saga:
+            saga.on_failure(note, "undo inner")
+            await book_slowly("inner")
+
+    async def stages():
+        async with kit.Saga() as saga:
+            saga.on_failure(note, "undo inner")
+            yield
+            await book_slowly("inner")
+
+    async def refund():
+        await work(HOUR)
+        await note("refund")
+
+    async def begin():
+        if how == "under wait_for":
+            async with asyncio.timeout(1.5 * MINUTE):
+                await asyncio.wait_for(ship(), MINUTE)
+        else:
+            generator = stages()
+            await anext(generator)
+            shipping = asyncio.ensure_future(anext(generator))
+            await kit.sleep(MINUTE)
+            shipping.cancel()
+            raise TimeoutError
+
+    @kit.workflow
+    async def package() -> None:
+        if clean_up == "a compensation":
+            async with kit.Saga() as saga:
+                saga.on_failure(refund)
+                await begin()
+        try:
+            await begin()
+        finally:
+            await asyncio.create_task(refund())
+
+    async with Sandbox([package]) as box:
+        with pytest.raises(TimeoutError):
+            await box.run(package())
+        assert notes(box)[-2:] == ["undo inner", "refund"]
+
+
+async def test_a_task_that_is_handling_its_groups_failure_is_stopped():
+    async def pay():
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(explode("declined"))
+        except* ValueError:
+            await go.receive()
+
+    @kit.workflow
+    async def package() -> None:
+        async with kit.Saga() as saga:
+            saga.on_failure(note, "undo")
+            await fail_beside(pay())
+
+    async with Sandbox([package]) as box:
+        with pytest.raises(ValueError, match="no car"):
+            await box.run(package())
+        assert notes(box) == ["undo"]

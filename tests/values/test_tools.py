@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pydantic
 import pytest
+from pydantic.alias_generators import to_camel
 
 import kit
 from kit.testing import Sandbox
@@ -136,6 +137,28 @@ def test_a_key_that_is_only_like_a_field_is_accepted(key):
     approve.from_json({"approval": {key: "x"}}).close()
     with pytest.raises(kit.PayloadError, match="no field 'Card'; write 'card'"):
         approve.from_json({"approval": {key: "x", "Card": 1}})
+
+
+@pydantic.dataclasses.dataclass
+class Delivery:
+    by_air: bool = pydantic.Field(False, alias="byAir")
+
+
+class Basket(pydantic.BaseModel, alias_generator=to_camel):
+    dry_run: bool = False
+    line_items: list[Refund] = []
+    delivery: Delivery | None = None
+
+
+def test_a_key_is_compared_with_the_names_that_pydantic_accepts():
+    @kit.workflow
+    async def buy(basket: Basket) -> None: ...
+
+    buy.from_json({"basket": {"dryRun": True, "delivery": {"byAir": True}}}).close()
+    with pytest.raises(kit.PayloadError, match="no field 'dry_run'; write 'dryRun'"):
+        buy.from_json({"basket": {"dry_run": True}})
+    with pytest.raises(kit.PayloadError, match="no field 'inFull'; write 'in_full'"):
+        buy.from_json({"basket": {"lineItems": [{"amount": 1, "inFull": True}]}})
 
 
 @dataclasses.dataclass

@@ -3,48 +3,65 @@
 import re
 from collections.abc import Callable, Iterable
 from functools import lru_cache
-from typing import Any, TypeAlias
+from itertools import product
+from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 
 from .shapes import SCALARS, fields_of, is_model, type_name
 
 _SEQUENCES = (list, tuple)
-_Judge: TypeAlias = Callable[[Any, set[str], set[str]], None]
-"""Is given an object, the keys that it dropped and the fields that it was not given."""
+_Keys: TypeAlias = tuple[tuple[str, str], ...]
+"""Each field's name, once with each key that can stand for it."""
+
+
+class _Check(NamedTuple):
+    keys_of: Callable[[Any], _Keys]
+    judge: Callable[[Any, frozenset[str], frozenset[str]], None]
+    """Is given a class, the keys that an object of it dropped, and the keys of the fields that it was not given."""
 
 
 def check_none_renamed(value: Any, stored: Any) -> None:
     """Raise if `value` both dropped a field of the `stored` data and has one that was not stored."""
-    _walk(value, stored, _refuse_rename)
+    _walk(value, stored, _Check(_stored_keys, _refuse_rename))
 
 
 def check_none_misspelt(value: Any, given: Any) -> None:
     """JSON often has more keys than a class wants, so raise only for one that resembles an absent field."""
-    _walk(value, given, _refuse_misspelling)
+    _walk(value, given, _Check(_json_keys, _refuse_misspelling))
 
 
-def _refuse_rename(value: Any, dropped: set[str], absent: set[str]) -> None:
+@lru_cache(maxsize=1024)
+def _stored_keys(kind: Any) -> _Keys:
+    return tuple((field.name, field.stored_name) for field in fields_of(kind) or ())
+
+
+@lru_cache(maxsize=1024)
+def _json_keys(kind: Any) -> _Keys:
+    if not hasattr(kind, "__pydantic_fields__"):
+        return _stored_keys(kind)
+    config = getattr(kind, "model_config", None)
+    by_name = config is None or config.get("populate_by_name") or config.get("validate_by_name")
+    keys = []
+    for name, field in kind.__pydantic_fields__.items():
+        alias = field.validation_alias or name
+        keys += [(name, getattr(choice, "path", [choice])[0]) for choice in getattr(alias, "choices", [alias])]
+        keys += [(name, name)] if by_name and alias != name else []
+    return tuple(keys)
+
+
+def _refuse_rename(kind: Any, dropped: frozenset[str], absent: frozenset[str]) -> None:
     raise ValueError(
-        f"the stored field {min(dropped)!r} of {type_name(type(value))} is gone and {min(absent)!r} "
+        f"the stored field {min(dropped)!r} of {type_name(kind)} is gone and {min(absent)!r} "
         "is new, which looks like a rename; keep the old field while runs still hold it"
     )
 
 
-def _refuse_misspelling(value: Any, dropped: set[str], absent: set[str]) -> None:
-    kind: type = type(value)
-    if is_model(kind):
-        absent -= value.__pydantic_fields_set__
-    if found := _misspelling(kind, frozenset(dropped), frozenset(absent)):
-        raise ValueError(f"{type_name(kind)} has no field {found[0]!r}; write {found[1]!r}, or give that as well")
-
-
-@lru_cache(maxsize=256)
-def _misspelling(kind: Any, dropped: frozenset[str], absent: frozenset[str]) -> tuple[str, str] | None:
-    aliases = {name: it.validation_alias for name, it in kind.model_fields.items()} if is_model(kind) else {}
-    wanted = [key for name in sorted(absent) if type(key := aliases.get(name) or name) is str]
-    unknown = sorted(dropped.difference(alias for alias in aliases.values() if type(alias) is str))
-    return next(((key, field) for field in wanted for key in unknown if _is_slip(key, field)), None)
+@lru_cache(maxsize=256)  # The items of a list mostly have the same keys.
+def _refuse_misspelling(kind: Any, dropped: frozenset[str], absent: frozenset[str]) -> None:
+    for key, field in product(sorted(dropped), sorted(absent)):
+        if _is_slip(key, field):
+            raise ValueError(f"{type_name(kind)} has no field {key!r}; write {field!r}, or give that as well")
 
 
 def _is_slip(key: str, field: str) -> bool:
@@ -58,13 +75,13 @@ def _is_slip(key: str, field: str) -> bool:
     return long[at : at + 2].isalpha() and long[at : at + 2][::-1] + long[at + 2 :] == short[at:]
 
 
-def _walk(value: Any, stored: Any, judge: _Judge) -> None:
-    for inner, inner_stored in _checked_parts(value, stored, judge):
+def _walk(value: Any, stored: Any, check: _Check) -> None:
+    for inner, inner_stored in _checked_parts(value, stored, check):
         if type(inner_stored) not in SCALARS:
-            _walk(inner, inner_stored, judge)
+            _walk(inner, inner_stored, check)
 
 
-def _checked_parts(value: Any, stored: Any, judge: _Judge) -> Iterable[tuple[Any, Any]]:
+def _checked_parts(value: Any, stored: Any, check: _Check) -> Iterable[tuple[Any, Any]]:
     kind = type(value)
     if isinstance(value, _SEQUENCES) and isinstance(stored, _SEQUENCES):
         return zip(value, stored, strict=False)
@@ -73,13 +90,14 @@ def _checked_parts(value: Any, stored: Any, judge: _Judge) -> Iterable[tuple[Any
     if not isinstance(stored, dict):
         return ()
     if isinstance(value, dict):
-        return zip(value.values(), stored.values(), strict=True) if len(value) == len(stored) else ()
-    fields = fields_of(kind) or ()
-    parts = [(getattr(value, name, None), stored[key]) for name, key, _ in fields if key in stored]
-    if len(parts) < len(fields):
-        known = {field.stored_name for field in fields}
-        if dropped := stored.keys() - known - _kept_beside_fields(value):
-            judge(value, dropped, known - stored.keys())
+        if len(value) == len(stored):  # Decoding may have changed the type of the keys.
+            return zip(value.values(), stored.values(), strict=True)
+        return [(item, stored[key]) for key, item in value.items() if key in stored]
+    keys = check.keys_of(kind)
+    parts = [(getattr(value, name, None), stored[key]) for name, key in keys if key in stored]
+    if len(parts) < len(keys) and (dropped := stored.keys() - {key for _, key in keys} - _kept_beside_fields(value)):
+        given = {name for name, key in keys if key in stored}
+        check.judge(kind, frozenset(dropped), frozenset(key for name, key in keys if name not in given))
     return parts
 
 
