@@ -14,11 +14,12 @@ from typing import TYPE_CHECKING
 
 from .._model.effects import Reply
 from .._model.errors import PayloadError
-from .._model.records import Done, Resumed, Retrying, SetAside, Started, Turn, encode
+from .._model.records import Done, Retrying, SetAside, Started, Turn, encode
 from .._model.values import failures
 from .._replay.calls import PendingStep
 from .._replay.divergence import Blocked
 from .._replay.execution import Execution
+from .._replay.script import Script
 from .._store import reads, turns
 from .._store.engines import SUSPECT_AFTER
 from .._store.rows import Mail, RunRow
@@ -127,7 +128,7 @@ class Resident:
             if self._epoch >= 0:
                 self._forget_all_but_the_turns(row)
         if not self.execution.length and (first := changes.first_turns.get(row.seed)):
-            self.execution.load([first])
+            self.execution.load(Script([first]))
             self._needs_journal, self._catching_up_to = False, None
         self._epoch, self.owned = row.epoch, True
         self._worker.activated(self)
@@ -172,22 +173,23 @@ class Resident:
     async def _load(self) -> None:
         row, mailbox, execution = self.row, self._agenda.mailbox, self.execution
 
-        async def read(sql: Sql) -> tuple[list[Turn], list[Mail]]:
+        async def read(sql: Sql) -> tuple[Script, list[Mail]]:
             journal = await reads.turns(sql, row.pk, execution.length) if self._needs_journal else []
             behind = mailbox.seen < row.inbox_seq
-            return journal, await reads.inbox(sql, row.pk, mailbox.seen, row.inbox_seq) if behind else []
+            mail = await reads.inbox(sql, row.pk, mailbox.seen, row.inbox_seq) if behind else []
+            return Script(journal, execution.length), mail
 
         try:
-            journal, mail = await self._worker.committer.read(read)
+            script, mail = await self._worker.committer.read(read)
         except reads.Damaged as damage:
             self.block(str(damage))
         else:
-            if execution.length and not self._gone and any(type(turn.event) is Resumed for turn in journal):
+            if execution.length and not self._gone and script.has_resume():
                 self._unload()  # Turns that this copy has taken may no longer count.
                 self._begin_history(row, Mailbox())
                 self._catching_up_to = self._worker.environment.now()
             else:
-                execution.load(journal)
+                execution.load(script)
                 mailbox.add(mail, row.inbox_seq)
                 self._needs_journal = False
         self._busy = False

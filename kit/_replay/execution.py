@@ -17,7 +17,7 @@ from typing import Any, Protocol
 from .._model import limits
 from .._model.effects import CancelRun, Effect, Invocation
 from .._model.errors import PayloadError, UsageError
-from .._model.records import Cancelled, Created, Done, Ending, Event, Fired, Issued, Started, Turn, standing_turns
+from .._model.records import Cancelled, Created, Ending, Event, Fired, Issued, Started, Turn
 from .._model.times import NEVER, SECOND
 from .._model.values.codec import Codec
 from .._model.values.fingerprints import Arguments
@@ -26,6 +26,7 @@ from .calls import Pending, PendingStep
 from .channels import Channel
 from .divergence import Blocked
 from .loop import Handle, Loop, misuse, running
+from .script import Script
 from .stopping import Leftovers
 from .tasks import Branch, PatientFuture, Task
 from .timers import Timer, Timers
@@ -141,13 +142,12 @@ class Execution:
 
     # For the owner
 
-    def load(self, turns: list[Turn]) -> None:
+    def load(self, script: Script) -> None:
         """Queue the next recorded turns for `replay`."""
-        standing = standing_turns(turns, self.length)
-        self._script += standing
-        self.length += len(turns)
-        self._answered |= {turn.event.call for _, turn in standing if type(turn.event) is Done}
-        self._marked_patches |= {call.name for _, turn in standing for call in turn.calls if call.kind == "patch"}
+        self._script += script.turns
+        self.length += script.length
+        self._answered = self._answered | script.answered if self._answered else script.answered
+        self._marked_patches |= script.patches
 
     @property
     def behind(self) -> bool:

@@ -16,6 +16,7 @@ from .._model.values.compare import check_same
 from .._model.values.shapes import Refusal
 from .._replay.divergence import ADVICE, Blocked
 from .._replay.execution import Execution, Unloaded
+from .._replay.script import Script
 
 T = TypeVar("T")
 
@@ -40,7 +41,7 @@ async def replayed(
         raise UsageError(f"run {history.run_id!r} is of the workflow {history.workflow!r}; add it to workflows=")
     workflow = workflows[history.workflow]
     execution = Execution(history.run_id, workflow)
-    execution.load(history.turns)
+    execution.load(Script(history.turns))
     try:
         try:
             while not _watched(execution, watchdog, execution.replay):
