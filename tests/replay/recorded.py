@@ -7,6 +7,7 @@ storage format, or to add a workflow.
 import asyncio
 import itertools
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
@@ -139,6 +140,25 @@ async def children_and_values():
     return [(await child.result()) == invoice, kit.patched("v2"), outcomes[0].value, repr(outcomes[1].error)]
 
 
+@kit.workflow
+async def stopped_tasks():
+    """The order in which a saga, and then the workflow's end, stop what is left running."""
+    log = []
+
+    async def linger(name, *others):
+        try:
+            await asyncio.gather(after(HOUR), *map(asyncio.shield, others))
+        finally:
+            log.append([name, await alloc()])
+
+    outsider = asyncio.create_task(linger("outsider", linger("under the outsider")))
+    with suppress(Exception):
+        async with kit.Saga() as saga:
+            saga.on_failure(alloc)
+            await asyncio.gather(linger("a", linger("under a")), fail(), linger("b"))
+    return [log, outsider.done()]
+
+
 WORKFLOWS = [
     wait_for_beside_a_bare_call,
     draws_under_wait_for,
@@ -147,6 +167,7 @@ WORKFLOWS = [
     set_orders,
     groups_and_locks,
     children_and_values,
+    stopped_tasks,
 ]
 
 
