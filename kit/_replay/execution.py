@@ -146,6 +146,7 @@ class Execution:
         """Queue the next recorded turns for `replay`."""
         self._script += script.turns
         self.length += script.length
+        # Even with an empty set, `|` would copy a long history's answers on the host's loop.
         self._answered = self._answered | script.answered if self._answered else script.answered
         self._marked_patches |= script.patches
 

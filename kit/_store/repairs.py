@@ -122,7 +122,7 @@ def _effect_of(superseded: list[tuple[int, Turn]]) -> str | None:
     return None
 
 
-def _undelivered(superseded: list[Turn], kinds: Mapping[str, CallKind]) -> Iterator[tuple[int, Event]]:
+def _taken_in(superseded: list[Turn], kinds: Mapping[str, CallKind]) -> Iterator[tuple[int, Event]]:
     """What the superseded turns took in, and when, except for the failures of steps."""
     for turn in superseded:
         event = turn.event.message if isinstance(turn.event, SetAside) else turn.event
@@ -144,8 +144,8 @@ async def _deliver_again(
     await tx.fetch("DELETE FROM kit_inbox WHERE run = ?", row.pk)
     tx.changes.mail.pop(row.pk, None)
     row.details.unread = 0
-    for at, event in (*_undelivered(superseded, kinds), *((mail.at, mail.event) for mail in unread)):
-        row.inbox_seq += 1
+    for at, event in (*_taken_in(superseded, kinds), *((mail.at, mail.event) for mail in unread)):
+        row.inbox_seq += 1  # Not `tx.post`: events keep their times, and signals the numbers that a fork knows them by.
         tx.put_mail(row, Mail(row.inbox_seq, at, _recalled(event, kinds) or event))
 
 
