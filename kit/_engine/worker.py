@@ -61,6 +61,7 @@ class Worker:
         self._parked: dict[Resident, float] = {}
         """When each is to be unloaded."""
         self._ready: deque[Resident] = deque()
+        self._loads: asyncio.Queue[Callable[[], Awaitable[None]]] = asyncio.Queue()
         self._loading = self._busy_slices = 0
         self._slice_due = self._aborted = False
         self._eviction: asyncio.TimerHandle | None = None
@@ -71,6 +72,7 @@ class Worker:
     async def run(self, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
         async with anyio.create_task_group() as self._tasks:
             if not self._aborted:
+                self._tasks.start_soon(self._start_loads, self._tasks)
                 self.committer.claimant = self._claimant
                 await self._membership.join()
                 await self._dispatcher.survey()
@@ -193,15 +195,19 @@ class Worker:
             self.environment.call_for_turns(self._loop, self._run_slice)
 
     def spawn(self, load: Callable[[], Awaitable[None]]) -> None:
-        async def counted() -> None:
+        """Slices are loop callbacks, and with sniffio installed anyio can start a task only from another task."""
+        self._loading += 1
+        self._loads.put_nowait(load)
+
+    async def _start_loads(self, tasks: TaskGroup) -> None:
+        async def counted(load: Callable[[], Awaitable[None]]) -> None:
             try:
                 await load()
             finally:
                 self._loading -= 1
 
-        assert self._tasks is not None
-        self._loading += 1
-        self._tasks.start_soon(counted)
+        while True:
+            tasks.start_soon(counted, await self._loads.get())
 
     def activated(self, resident: Resident) -> None:
         self._parked.pop(resident, None)
