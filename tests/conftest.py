@@ -19,7 +19,15 @@ def missing(what):
 
 @pytest.fixture
 def anyio_backend():
-    return "asyncio"
+    if not os.environ.get("KIT_TEST_EAGER_TASKS"):
+        return "asyncio"
+
+    def eager_loop():
+        loop = asyncio.new_event_loop()
+        loop.set_task_factory(asyncio.eager_task_factory)
+        return loop
+
+    return "asyncio", {"loop_factory": eager_loop}
 
 
 @pytest.fixture(scope="session")

@@ -4,11 +4,8 @@ import logging
 import random as stdlib_random
 import uuid as stdlib_uuid
 from collections.abc import MutableMapping
-from contextvars import ContextVar
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
-
-import msgspec
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from .._model import limits
 from .._model.errors import UsageError
@@ -16,49 +13,12 @@ from .._model.records import derive
 from .._model.times import to_datetime
 from .._model.values.shapes import type_name
 from .._replay.execution import Execution, current_execution
+from .step_scope import Current, step_scope
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
 
 T = TypeVar("T")
-
-
-class Current(msgspec.Struct, frozen=True):
-    """`attempt` and `idempotency_key` are those of the step. In workflow code, reading them raises."""
-
-    run_id: str
-    _attempt: int = 0
-    _key: str = ""
-
-    @property
-    def attempt(self) -> int:
-        self._require_step("attempt")
-        return self._attempt
-
-    @property
-    def idempotency_key(self) -> str:
-        self._require_step("idempotency_key")
-        return self._key
-
-    def _require_step(self, name: str) -> None:
-        if not self._attempt:
-            raise UsageError(f"kit.current().{name} exists only in a step; in a workflow, use kit.uuid()")
-
-
-class StepScope(Protocol):
-    """What the engine offers to a running step."""
-
-    @property
-    def run_id(self) -> str: ...
-    @property
-    def resources(self) -> tuple[object, ...]: ...
-    def current(self) -> Current: ...
-    def now(self) -> int: ...
-    def publish(self, feed: str, value: bytes) -> None: ...
-    async def sleep_until(self, when: int) -> None: ...
-
-
-step_scope: ContextVar[StepScope | None] = ContextVar("kit.step", default=None)
 
 
 def require_workflow(what: str, instead: str = "") -> Execution:
@@ -77,11 +37,9 @@ async def durable(what: str, instead: str = "") -> Execution:
 
 
 def forbid_workflow(what: str) -> None:
-    if current_execution() is not None:
-        raise UsageError(
-            f"{what} cannot be used in workflow code, because its answer could differ on replay; "
-            "move this into a @kit.step"
-        )
+    if execution := current_execution():
+        problem = f"{what} cannot be used in workflow code, because its answer could differ on replay"
+        raise execution.misused(UsageError(f"{problem}; move this into a @kit.step"))
 
 
 def current() -> Current:
@@ -89,7 +47,7 @@ def current() -> Current:
     if execution := current_execution():
         return Current(execution.run_id)
     if scope := step_scope.get():
-        return scope.current()
+        return Current(scope.run_id, scope)
     raise UsageError("kit.current() works only in a workflow, or in a step that a workflow called")
 
 

@@ -1,6 +1,7 @@
 """`kit.fan_out`: many calls side by side, with an outcome for each."""
 
 import asyncio
+import inspect
 from collections.abc import Coroutine, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypeVar
@@ -9,16 +10,17 @@ import msgspec
 
 from .._model import limits
 from .._model.effects import Abandon, CancelRun
-from .._model.errors import RunTimedOut, StepTimeout, UsageError
+from .._model.errors import RunCancelled, RunTimedOut, StepTimeout, UsageError
 from .._model.times import SECOND, Duration, span
 from .._replay.calls import Pending
 from .._replay.execution import Execution
 from .._replay.tasks import PatientFuture
 from .context import durable
-from .steps import StepCall
+from .steps import StepCall, step_of
 from .workflows import Call
 
 T = TypeVar("T")
+_Part: TypeAlias = StepCall | Call[Any] | Coroutine[Any, Any, Any]
 _STARTS_PER_CALLBACK = 20
 
 
@@ -74,22 +76,24 @@ async def fan_out(
     return await _FanOut(execution, checked, limit or len(checked), on_timeout == "abandon").run(length)
 
 
-def _take(call: object) -> StepCall | Call[Any]:
+def _take(call: object) -> _Part:
     if isinstance(call, StepCall | Call):
         call.used = True
         return call
+    if inspect.iscoroutine(call) and any(map(step_of, inspect.getcoroutinelocals(call).values())):
+        return call  # An async decorator above a step, which holds that step.
     if isinstance(call, Coroutine):
         call.close()
     raise UsageError(f"kit.fan_out() takes calls of steps or workflows, not {call!r}; use asyncio.gather() for others")
 
 
 class _FanOut:
-    def __init__(self, execution: Execution, calls: list[StepCall | Call[Any]], limit: int, abandon: bool) -> None:
+    def __init__(self, execution: Execution, calls: list[_Part], limit: int, abandon: bool) -> None:
         self._execution = execution
         self._calls = calls
         self._limit = limit
         self._abandon = abandon
-        self._running: dict[int, Pending] = {}
+        self._running: dict[int, Pending | asyncio.Task[Any]] = {}
         self._outcomes: dict[int, Outcome[Any]] = {}
         self._expired = False
         self._wake_below = 0
@@ -102,8 +106,7 @@ class _FanOut:
                 await self._until_fewer_than(self._limit)
                 if self._expired:
                     break
-                self._running[index] = pending = call.issue(self._execution)
-                pending.future.add_done_callback(partial(self._finished, index))
+                self._start(index, call).add_done_callback(partial(self._finished, index))
                 if (index + 1) % _STARTS_PER_CALLBACK == 0:
                     await asyncio.sleep(0)
             await self._until_fewer_than(1)
@@ -117,7 +120,19 @@ class _FanOut:
             if timer is not None:
                 timer.cancel()
             self._stop_all(self._abandon and self._expired)
+            for index, call in enumerate(self._calls):
+                if inspect.iscoroutine(call) and index not in self._running:
+                    call.close()  # If it never started, that was meant, and needs no warning.
         return [self._outcomes.get(index) or self._unfinished(index) for index in range(len(self._calls))]
+
+    def _start(self, index: int, call: _Part) -> asyncio.Future[Any]:
+        loop = self._execution.loop
+        if isinstance(call, StepCall | Call):
+            self._running[index] = pending = call.issue(self._execution)
+            return pending.future
+        # On this task's branch, so that adding or removing a decorator does not change the ids of the calls.
+        self._running[index] = task = loop.start_task(call, loop.branch())
+        return task
 
     async def _until_fewer_than(self, count: int, patiently: bool = False) -> None:
         while len(self._running) >= count and not self._expired and not self._execution.loop.is_closed():
@@ -128,12 +143,16 @@ class _FanOut:
 
     def _stop_all(self, abandon: bool) -> None:
         for pending in self._running.values():
-            child = pending.issued.target
-            self._execution.stop(pending, None if not child else Abandon(child) if abandon else CancelRun(None, child))
+            if isinstance(pending, Pending):
+                child = pending.issued.target
+                effect = None if not child else Abandon(child) if abandon else CancelRun(None, child)
+                self._execution.stop(pending, effect)
+            elif not pending.cancelling():
+                pending.cancel()
 
     def _finished(self, index: int, future: asyncio.Future[Any]) -> None:
-        run_id = self._running.pop(index).issued.target or None
-        error = future.exception()
+        run_id = _child_of(self._running.pop(index))
+        error = RunCancelled("the call was cancelled") if future.cancelled() else future.exception()
         if not isinstance(error, Exception):
             self._outcomes[index] = Completed(future.result(), run_id)
         else:
@@ -154,4 +173,8 @@ class _FanOut:
     def _unfinished(self, index: int) -> TimedOut:
         pending = self._running.get(index)
         error = TimeoutError(f"{'still running' if pending else 'not started'} at the fan-out's deadline")
-        return TimedOut(error, (pending and pending.issued.target) or None)
+        return TimedOut(error, _child_of(pending))
+
+
+def _child_of(running: object) -> str | None:
+    return running.issued.target or None if isinstance(running, Pending) else None

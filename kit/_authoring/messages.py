@@ -14,8 +14,9 @@ from .._model.values.codec import Codec
 from .._model.values.fingerprints import Arguments
 from .._replay.channels import Channel
 from .._replay.execution import Execution, current_execution
-from .context import durable, require_workflow, step_scope
+from .context import durable, require_workflow
 from .sleeping import release
+from .step_scope import step_scope
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm

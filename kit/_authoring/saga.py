@@ -1,17 +1,19 @@
 """`kit.Saga`: undoing finished steps when a later one fails."""
 
 import asyncio
-import inspect
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from types import TracebackType
 from typing import Any, ParamSpec, Self
 
 from .._model.errors import CompensationError, UsageError
+from .._model.signatures import signature_of
 from .._replay.execution import Execution
 from .._replay.stopping import Brood
 from .._replay.tasks import PatientFuture
 from .context import require_workflow
+from .steps import has_true_signature
+from .workflows import Workflow
 
 P = ParamSpec("P")
 
@@ -36,7 +38,8 @@ class Saga:
             step.close()
             raise UsageError("on_failure() takes the step and its arguments apart: on_failure(refund, order)")
         try:  # A wrong argument should not wait for a failure to show.
-            inspect.signature(step).bind(*args, **kwargs)
+            if isinstance(step, Workflow) or has_true_signature(step):
+                signature_of(step).bind(*args, **kwargs)
         except TypeError as error:
             raise TypeError(f"on_failure({getattr(step, '__name__', step)}, ...): {error}") from None
         self._compensations.append(partial(step, *args, **kwargs))

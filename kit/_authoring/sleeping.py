@@ -8,7 +8,8 @@ from .._model.records import derive
 from .._model.times import SECOND, Duration, instant, span
 from .._replay.execution import Execution, current_execution
 from .._replay.loop import Handle
-from .context import random, step_scope
+from .context import random
+from .step_scope import step_scope
 
 
 async def sleep(duration: Duration, jitter: Duration = 0) -> None:

@@ -4,6 +4,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Coroutine, Generator
+from types import FunctionType, MethodType
 from typing import Any, ParamSpec, Protocol, TypeAlias, TypeVar, overload
 
 import anyio
@@ -11,12 +12,14 @@ import anyio
 from .._model import limits
 from .._model.errors import UsageError
 from .._model.retry import NoRetry, Retry, RetryPolicy
-from .._model.signatures import Signature
+from .._model.signatures import Signature, is_async, is_decorated
 from .._model.times import Duration, optional_span
+from .._model.values.copies import Given
 from .._model.values.fingerprints import Arguments
 from .._replay.calls import PendingStep
 from .._replay.execution import Execution, current_execution
 from .._replay.tasks import Deferred
+from .step_scope import inner_call
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -40,45 +43,66 @@ class Step:
         if not callable(function):
             raise UsageError(f"@kit.step takes its options by keyword, as in @kit.step(name={function!r})")
         self.function = function
-        self.name = limits.check_name("a step's name", name or getattr(function, "__name__", None))
+        self.name = limits.check_name("a step's name", name or _name_of(function))
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise UsageError(f"step {self.name} is a generator; return a list, or publish to a kit.Feed")
         limits.check_count("concurrency", concurrency)
         self.signature = Signature(function, self.name)
         self.is_async = is_async(function)
-        self.retry = None if retry is None else RetryPolicy(retry, no_retry)
+        self.retry = RetryPolicy.of_step(retry, no_retry)
         self.timeout = optional_span(timeout, "a step's timeout")
         self.concurrency = concurrency
         self.check_args = check_args
         first = next(iter(self.signature.parameters), None)
         self.receiver = first if first in ("self", "cls") else None
+        self.identity = getattr(function, "__module__", None), getattr(function, "__qualname__", None), self.name
+        """The same for each of the steps that one `def` makes, if it is in a function that is called again."""
+
+    def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The arguments of a call, for its fingerprint. The function itself always gets them as they were given."""
+        try:
+            return self.signature.bind(args, kwargs)
+        except TypeError:
+            if not is_decorated(self.function):
+                raise
+        if self.receiver and args:
+            return {self.receiver: args[0], "*": args[1:], **kwargs}
+        return {"*": args, **kwargs}
 
     async def call_directly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if current_execution() is not None:  # The coroutine was made outside the workflow that awaits it.
             return await StepCall(self, args, kwargs, None)
-        if self.is_async:
-            return await self.function(*args, **kwargs)
-        result = await anyio.to_thread.run_sync(functools.partial(self.function, *args, **kwargs))
-        return await result if inspect.iscoroutine(result) else result
+        with inner_call(self.name, args, kwargs):
+            if self.is_async:
+                return await self.function(*args, **kwargs)
+            result = await anyio.to_thread.run_sync(functools.partial(self.function, *args, **kwargs))
+            return await result if inspect.isawaitable(result) else result
+
+
+def _name_of(function: Any) -> str:
+    while isinstance(function, functools.partial) and not hasattr(function, "__name__"):
+        function = function.func
+    return getattr(function, "__name__", type(function).__name__)
 
 
 class StepCall(Deferred[Any]):
-    __slots__ = ("_execution", "_values", "step")
+    __slots__ = ("_execution", "_given", "_named", "step")
 
     def __init__(self, step: Step, args: Any, kwargs: dict[str, Any], execution: Execution | None) -> None:
-        self._values: dict[str, Any] | None = step.signature.bind(args, kwargs)
+        self._named = named = step.by_name(args, kwargs)
+        self._given: Given | None = Given(args, kwargs, (named[step.receiver],) if step.receiver in named else ())
         self._execution = execution
         self.step = step
         self.used = False
 
     def issue(self, execution: Execution) -> PendingStep:
         self.used = True
-        step, values, self._values = self.step, self._values, None
-        if values is None:
+        step, given, named = self.step, self._given, self._named
+        if given is None:
             raise UsageError(f"this call of {step.name}() has already been awaited; call the step again to repeat it")
-        arguments = Arguments(values, step.signature.defaults, step.receiver)
-        fingerprint = arguments.fingerprint() if step.check_args else b""
-        return execution.issue_step(step.name, fingerprint, step.signature.result, step, arguments)
+        self._given, self._named = None, {}
+        fingerprint = Arguments(named, step.signature.defaults, step.receiver).fingerprint() if step.check_args else b""
+        return execution.issue_step(step.name, fingerprint, step.signature.result, step, given)
 
     def __await__(self) -> Generator[Any, None, Any]:
         self.used = True
@@ -98,13 +122,58 @@ class StepCall(Deferred[Any]):
         return f"<call of step {self.step.name}>"
 
 
-def is_async(function: Any) -> bool:
-    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+async def _any_async_def(*args: Any, **kwargs: Any) -> None: ...
+
+
+class StepFunction:
+    """What `@kit.step` returns. To `inspect`, and so to other decorators, it is an `async def`.
+
+    It cannot be one, because a call in a workflow has to return a `StepCall`, which replays as no coroutine would.
+    """
+
+    __code__ = _any_async_def.__code__
+    __defaults__ = __kwdefaults__ = None
+
+    def __init__(self, step: Step) -> None:
+        self.__name__ = self.__qualname__ = step.name
+        functools.update_wrapper(self, step.function)
+        self.__kit_step__ = step  # `functools.wraps` copies this to any decorator above, where mocks can find it.
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Any]:
+        if execution := current_execution():
+            return StepCall(self.__kit_step__, args, kwargs, execution)
+        coroutine: Any = self.__kit_step__.call_directly(args, kwargs)
+        coroutine.__qualname__ = self.__qualname__  # For the "never awaited" warning.
+        return coroutine  # type: ignore[no-any-return]
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type[Any]:
+        return FunctionType  # pydantic's `validate_call` and `mock.patch(autospec=True)` ask `inspect.isfunction`.
+
+    def __getattr__(self, name: str) -> Any:
+        """The function's own attributes, such as `__globals__` or the `cache_clear` of `functools.cache`."""
+        return getattr(self.__kit_step__.function, name)
+
+    def __reduce__(self) -> str:
+        return self.__qualname__  # Like any function, it is pickled by name and never copied.
+
+    def __repr__(self) -> str:
+        return f"<step {self.__qualname__}>"
 
 
 def step_of(function: object) -> Step | None:
     """The definition behind a decorated function or method."""
-    return getattr(function, "__kit_step__", None)
+    found = getattr(function, "__kit_step__", None)
+    return found if isinstance(found, Step) else None
+
+
+def has_true_signature(function: Any) -> bool:
+    """Whether it takes just the arguments that `inspect.signature` shows."""
+    function = getattr(function, "__func__", function)
+    return not is_decorated(function.__wrapped__ if type(function) is StepFunction else function)
 
 
 class _StepDecorator(Protocol):
@@ -134,15 +203,4 @@ def step(function: Any = None, /, **options: Any) -> Any:
         return functools.partial(step, **options)
     if isinstance(function, staticmethod | classmethod):
         return type(function)(step(function.__func__, **options))
-    definition = Step(function, **options)
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Coroutine[Any, Any, Any]:
-        if execution := current_execution():
-            return StepCall(definition, args, kwargs, execution)
-        coroutine: Any = definition.call_directly(args, kwargs)
-        coroutine.__qualname__ = definition.name  # For the "never awaited" warning.
-        return coroutine  # type: ignore[no-any-return]
-
-    vars(call)["__kit_step__"] = definition
-    return call
+    return StepFunction(Step(function, **options))

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 import warnings
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, Generic, NoReturn, ParamSpec, Protocol, TypeVar, overload
@@ -9,7 +10,7 @@ from typing import Any, Generic, NoReturn, ParamSpec, Protocol, TypeVar, overloa
 from .._model import limits
 from .._model.effects import Invocation, Letter, StartChild, StartOptions
 from .._model.errors import PayloadError, UsageError
-from .._model.records import ClosePolicy, Issued, derive
+from .._model.records import ClosePolicy, Created, Issued, derive
 from .._model.retry import Retry, RetryPolicy
 from .._model.signatures import Signature
 from .._model.times import Duration, optional_span
@@ -43,14 +44,21 @@ class Workflow(Generic[P, R_co]):
             raise UsageError(f"@kit.workflow goes on an `async def` and takes options by keyword; got {function!r}")
         functools.update_wrapper(self, function)
         self.function = function
+        self.original: Workflow[..., Any] = self
+        """In a sandbox, the workflow that this one mocks."""
         self.name = limits.check_name("a workflow's name", name or function.__name__)
         self.signature = Signature(function, self.name)
+        if next(iter(self.signature.parameters), None) in ("self", "cls"):
+            raise UsageError(
+                f"the workflow {self.name} is a method, but a run cannot store its instance. Make it a function, "
+                f"or leave the method unmarked and serve one instance's, as in kit.workflow(shop.{function.__name__})"
+            )
         self.timeout = optional_span(timeout, "a workflow's timeout")
-        self.retry = None if retry is None else RetryPolicy(retry)
+        self.retry = RetryPolicy.of_workflow(retry)
         self.queue = None if queue is None else limits.check_name("a queue's name", queue)
 
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> "Call[R_co]":
-        return self._call(self.signature.bind(args, kwargs))
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> "Call[R_co]":
+        return self._call(self.signature.bind(args, kwargs), len(args))
 
     def schema(self) -> dict[str, Any]:
         """JSON Schema of the parameters and the result, as `{"input": ..., "output": ...}`."""
@@ -58,17 +66,30 @@ class Workflow(Generic[P, R_co]):
 
     def from_json(self, arguments: Mapping[str, Any] | str | bytes) -> "Call[R_co]":
         """The call that this JSON object, parsed or not, describes. Raises `PayloadError` if it does not fit."""
-        return self._call(self._decode(tools.json_arguments(arguments, self.name)))
+        return self._call(self._decode(tools.json_arguments(arguments, self.name)), None)
 
     @property
     def result(self) -> Codec:
         return self.signature.result
 
-    def begin(self, arguments: dict[str, bytes]) -> Coroutine[Any, Any, R_co]:
-        args, kwargs = self.signature.unbind(self._decode(arguments))
+    def begin(self, created: Created) -> Coroutine[Any, Any, R_co]:
+        args, kwargs = self.arguments_of(created)
         return self.function(*args, **kwargs)
 
-    def _call(self, values: dict[str, Any]) -> "Call[R_co]":
+    def arguments_of(self, created: Created) -> tuple[Any, Any]:
+        return self.signature.unbind(self._decode(created.arguments), created.positional)
+
+    def stands_for(self, called: "Workflow[..., Any]") -> bool:
+        """Whether running this runs the code that was `called`, which has the same name."""
+        ours, theirs = self.original.function, called.original.function
+        if ours == theirs:
+            return True
+        # A script that is also imported defines its workflows twice.
+        ours, theirs = inspect.unwrap(ours), inspect.unwrap(theirs)
+        modules = {ours.__module__, theirs.__module__}
+        return "__main__" in modules and len(modules) == 2 and _place_of(ours) == _place_of(theirs)
+
+    def _call(self, values: dict[str, Any], positional: int | None) -> "Call[R_co]":
         codecs = self.signature.arguments
         encoded, decoded = {}, {}
         for name, value in values.items():
@@ -78,7 +99,7 @@ class Workflow(Generic[P, R_co]):
         fingerprint = arguments.fingerprint()
         if arguments.has_opaque:  # Two different calls must never pass for the same.
             fingerprint = Arguments(encoded, {}).fingerprint()
-        return Call(self, Invocation(self.name, encoded, fingerprint))
+        return Call(self, Invocation(self.name, encoded, fingerprint, positional))
 
     def _decode(self, arguments: dict[str, bytes]) -> dict[str, Any]:
         codecs = self.signature.arguments
@@ -91,6 +112,11 @@ class Workflow(Generic[P, R_co]):
 
     def __repr__(self) -> str:
         return f"<workflow {self.name}>"
+
+
+def _place_of(function: Any) -> object:
+    code = getattr(function, "__code__", None)
+    return function if code is None else (os.path.abspath(code.co_filename), code.co_firstlineno)
 
 
 class Call(Deferred[R_co]):
@@ -122,7 +148,9 @@ class Call(Deferred[R_co]):
         run_id = run_id or default_id(name, seed)
         issued = Issued(call, "start" if policy else "child", name, self.invocation.fingerprint, run_id)
         options = self.with_defaults(options or StartOptions())
-        effect = StartChild(call, run_id, seed, self.invocation, options, policy or "terminate", bool(policy), letter)
+        effect = StartChild(
+            call, run_id, seed, self.invocation, options, policy or "terminate", bool(policy), letter, self.workflow
+        )
         return execution.issue(branch, issued, effect, self.workflow.result, stoppable=not policy)
 
     async def perform(self) -> R_co:
@@ -157,7 +185,7 @@ def take_call(call: object, by: str) -> Call[Any]:
 def continue_as_new(call: Call[Any]) -> NoReturn:
     """Unwind the workflow, then restart the run as `call` with a fresh history."""
     call = take_call(call, "kit.continue_as_new()")
-    raise require_workflow("kit.continue_as_new()").continue_as(call.invocation)
+    raise require_workflow("kit.continue_as_new()").continue_as(call.invocation, call.workflow)
 
 
 class _WorkflowDecorator(Protocol):

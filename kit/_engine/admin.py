@@ -96,7 +96,7 @@ async def start_untyped(
     payloads = json_arguments(arguments, limits.check_name("a workflow's name", workflow))
     _check_size(sum(map(len, payloads.values())))
     fingerprint = Arguments({name: plain(payload) for name, payload in payloads.items()}, {}).fingerprint()
-    return await start_run(session, Invocation(workflow, payloads, fingerprint), None, id, options)
+    return await start_run(session, Invocation(workflow, payloads, fingerprint, None), None, id, options)
 
 
 async def send_untyped(run: Run[Any], name: str, value: str | bytes, idempotency_key: str | None = None) -> bool:

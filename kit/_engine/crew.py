@@ -8,12 +8,13 @@ from collections import deque
 from typing import Protocol
 
 from .._model.effects import Publish
-from .._model.records import Done, Retrying
+from .._model.records import Done, Retrying, Turn
 from .._replay.calls import PendingStep
 from .._replay.execution import Execution
 from .._store.rows import Mail, RunRow
 from .agenda import Agenda
 from .attempts import STOPPED, Attempt, Bench
+from .sharing import SharedObjects
 
 _STARTS_AT_ONCE = 32
 
@@ -21,6 +22,8 @@ _STARTS_AT_ONCE = 32
 class Foreman(Protocol):
     def wake(self) -> None: ...
     def check(self) -> None: ...
+    def fault(self, error: BaseException) -> None: ...
+    async def journal(self) -> list[Turn]: ...
 
 
 class Crew:
@@ -29,6 +32,7 @@ class Crew:
         "_bench",
         "_execution",
         "_foreman",
+        "_shared_objects",
         "_unreported",
         "approved",
         "attempts",
@@ -47,6 +51,7 @@ class Crew:
         self._execution = execution
         self._agenda = agenda
         self._foreman: Foreman | None = foreman
+        self._shared_objects: SharedObjects | None = None
         self._unreported: set[str] = set()
         """Steps whose outcomes are on their way to the run."""
 
@@ -74,7 +79,7 @@ class Crew:
                 if step.stopping and not attempt.ended:
                     attempt.stop()
             elif step.stopping:
-                self.attempt_ended(Done(id, STOPPED, step.attempts))
+                self.attempt_ended(Done(id, STOPPED, step.tries.count))
             elif not may_start:
                 self.approved.append(step)
             elif step.retry_at and step.retry_at > self._bench.environment.now():
@@ -96,12 +101,27 @@ class Crew:
 
     def dismiss(self) -> None:
         """Stop every attempt, and discard its outcome."""
-        self._foreman = None
+        self._foreman = self._shared_objects = None
         for attempt in list(self.attempts.values()):
             attempt.abandon()
         self.attempts.clear()
 
+    def hold_up(self) -> str:
+        """The threads that are past their timeouts, for `waiting_on`."""
+        names = dict.fromkeys(it.step.name for it in self.attempts.values() if it.is_overrunning)
+        return ", ".join(f"the thread of step {name}, which has passed its timeout" for name in names)
+
     # For attempts
+
+    def shared_objects(self) -> SharedObjects:
+        assert self._foreman is not None
+        if self._shared_objects is None:
+            self._shared_objects = SharedObjects(self._execution, self._foreman.journal, self._bench.outsiders)
+        return self._shared_objects
+
+    def fault(self, error: BaseException) -> None:
+        if self._foreman is not None:
+            self._foreman.fault(error)
 
     def attempt_ended(self, outcome: Done | Retrying) -> None:
         self._unreported.add(outcome.call)

@@ -17,7 +17,7 @@ from .._model.errors import UsageError
 from .._model.queues import RunQueue
 from .._model.records import Status
 from .._model.times import Duration, span
-from .._store import reads, schedules, turns
+from .._store import reads, schedules
 from .._store.databases import database_at
 from .._store.seam import Durability
 from .environment import Environment
@@ -207,9 +207,8 @@ class Engine:
         return self._session
 
     def _routed(self, call: Call[Any], options: StartOptions) -> StartOptions:
-        options, served = call.with_defaults(options), self._settings.workflows
-        if served and options.queue is None and call.workflow.name not in served:
-            raise turns.unserved(call.workflow.name)
+        options = call.with_defaults(options)
+        self._settings.check_start(call.workflow, options.queue)
         return options
 
     def _interrupt_host(self) -> None:

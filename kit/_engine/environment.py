@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from .._authoring.steps import Step
 from .._model.times import SECOND
+from .._model.values.copies import Given
 
 _LONGEST_NAP = 1.0
 """The loop's clock misses changes of the wall clock and the machine's sleep, so look this often."""
@@ -71,7 +72,7 @@ class Environment:
         """Call back after a pause that lets work pile up and that no user is meant to notice."""
         asyncio.get_running_loop().call_later(0.025, callback)
 
-    def implementation(self, step: Step, arguments: dict[str, Any]) -> tuple[Callable[..., Any], bool]:
+    def implementation(self, step: Step, given: Given) -> tuple[Callable[..., Any], bool]:
         """The function to call for one attempt of `step`, and whether it is async."""
         return step.function, step.is_async
 

@@ -13,7 +13,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from .._model.effects import Reply
-from .._model.errors import PayloadError
+from .._model.errors import PayloadError, StorageError, UsageError
 from .._model.records import Done, Retrying, SetAside, Started, Turn, encode
 from .._model.values import failures
 from .._replay.calls import PendingStep
@@ -87,6 +87,12 @@ class Resident:
         self.execution.unload()
         self.wake()
 
+    def fault(self, error: BaseException) -> None:
+        self._worker.give_up(self, error)
+
+    async def journal(self) -> list[Turn]:
+        return await self._worker.committer.read(reads.turns, self.row.pk)
+
     def start_nothing_more(self) -> None:
         self._crew.recall_unbegun()
 
@@ -142,6 +148,12 @@ class Resident:
 
     def _committed(self, then: Park | Close | Renew | None, row: RunRow | None, changes: Changes) -> None:
         self._busy = False
+        try:
+            self._take_in_commit(then, row, changes)
+        except Exception as error:
+            self.fault(error)
+
+    def _take_in_commit(self, then: Park | Close | Renew | None, row: RunRow | None, changes: Changes) -> None:
         if self._gone:
             return
         if row is None or not self._is_worth_keeping(then, row):
@@ -183,6 +195,10 @@ class Resident:
             script, mail = await self._worker.committer.read(read)
         except reads.Damaged as damage:
             self.block(str(damage))
+        except StorageError:
+            raise
+        except Exception as error:
+            self.fault(error)
         else:
             if execution.length and not self._gone and script.has_resume():
                 self._unload()  # Turns that this copy has taken may no longer count.
@@ -209,6 +225,8 @@ class Resident:
         now = self._worker.environment.now()
         try:
             time_to_commit = self._void or self._take_turn(now)
+            if time_to_commit and self.execution.successor is not None and not self._void:
+                self._check_successor()
         except Blocked as reason:
             self.block(str(reason))
             return
@@ -249,6 +267,12 @@ class Resident:
             self._consume(mail)
             return False
         return self._keep(execution.deliver(event, now, _CALLBACKS_PER_VISIT))
+
+    def _check_successor(self) -> None:
+        try:
+            self._worker.settings.check_no_namesake(self.execution.successor_program)
+        except UsageError as error:
+            raise Blocked(f"it cannot continue as new: {error}") from None
 
     def _check_history_length(self) -> None:
         length, limit = self.execution.length, self._worker.history_limit
@@ -316,9 +340,11 @@ class Resident:
             advance.then = None if crew.attempts else Park(now, None, self._agenda.mailbox.seen)
         elif self.row.details.crashes < SUSPECT_AFTER or self.row.details.on_trial:
             advance.then = self._plan(now)
+        if advance.then is None and (hold_up := crew.hold_up()) != (self.row.details.waiting_on or ""):
+            advance.waiting_on = None if self.row.halted else hold_up
         if advance.turns or self._wants_commit or not advance.is_empty:
             self._wants_commit, self._busy = False, True
-            work = partial(turns.advance, advance, worker.workflows)
+            work = partial(turns.advance, advance, worker.settings.check_start)
             worker.committer.submit(Job(work, advance.touches(), partial(self._committed, advance.then)))
         elif crew.held:
             crew.approve()

@@ -1,6 +1,7 @@
 """An open engine: the task that supervises its parts, from opening the database to closing it."""
 
 import asyncio
+import contextvars
 import logging
 import math
 import os
@@ -22,6 +23,7 @@ from .._store.transaction import Changes, Transaction
 from .committer import Committer
 from .environment import Environment
 from .retention import Retention
+from .self_check import check_libraries
 from .settings import Settings
 from .telemetry import choose_telemetry, log_outcomes
 from .termination import delaying_sigterm
@@ -65,7 +67,8 @@ class Session:
     async def open(self) -> None:
         # A task group must be left by the task that entered it, and must not wrap the caller's errors.
         opened: asyncio.Future[None] = self._loop.create_future()
-        self._supervisor = self._loop.create_task(self._supervise(opened), name="kit engine")
+        # An engine outlives the request in which it may be opened, so it takes nothing of that one's context.
+        self._supervisor = asyncio.Task(self._supervise(opened), name="kit engine", context=contextvars.Context())
         try:
             await opened
         except BaseException:
@@ -88,6 +91,7 @@ class Session:
 
     def start_worker(self) -> Worker:
         self.worker = Worker(self.settings, self.committer, self.environment, self.telemetry)
+        self.worker.bench.host_is_cancelling = self._supervisor.cancelling
         return self.worker
 
     def restart_worker(self) -> None:
@@ -109,6 +113,8 @@ class Session:
 
     async def _serve(self, opened: asyncio.Future[None]) -> None:
         try:
+            if self.settings.workflows:
+                check_libraries()
             await self.database.open(self._foreign_change)
             async with anyio.create_task_group() as self._tasks:
                 self._tasks.start_soon(self.committer.run)

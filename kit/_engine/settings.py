@@ -41,6 +41,26 @@ class Settings:
         self.lease = positive_span(lease, "lease")
         self.history_limit = history_limit
 
+    def check_start(self, called: Workflow[..., Any], queue: str | None) -> None:
+        """Refuse a start that would wait for ever in the default queue, or that would run other code."""
+        if self.workflows and queue is None and called.name not in self.workflows:
+            raise UsageError(
+                f"this engine does not serve the workflow {called.name!r}; add it to Engine(workflows=[...]), "
+                "or name a queue that another engine serves"
+            )
+        if queue is None or queue in self.queues:
+            self.check_no_namesake(called)
+
+    def check_no_namesake(self, called: Workflow[..., Any]) -> None:
+        served = self.workflows.get(called.name, called)
+        if served is not called and not served.stands_for(called):
+            ours, theirs = (it.original.function.__module__ for it in (served, called))
+            raise UsageError(
+                f"this engine serves another workflow named {called.name!r}, from {ours}, and would run it in place "
+                f"of the one from {theirs} that was called. Give one of them another name=; or, if the workflow "
+                "has been defined again, open a new engine with the new definition."
+            )
+
 
 def workflows_by_name(workflows: Iterable[object]) -> dict[str, Workflow[..., Any]]:
     """Takes any objects because mypy sees a list of workflows with different parameters as `list[object]`."""

@@ -4,8 +4,11 @@ import logging
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import Context
 
+from .._model.incidents import Incident
 from .._model.records import Status
+from .._model.values import failures
 from .._store.rows import RunRow
 from .._store.transaction import Changes
 
@@ -41,12 +44,24 @@ def choose_telemetry() -> Telemetry:
 
 def log_outcomes(changes: Changes, is_awaited: Callable[[str], bool]) -> None:
     for row in changes.blocked:
-        log.error("run %r of %s is blocked: %s", row.id, row.workflow, row.details.error, extra={"run_id": row.id})
+        _log(logging.ERROR, row, None, "is blocked: %s", row.details.error)
     for run_id, ending in changes.endings.items():
         row = changes.rows[run_id]
-        level = logging.DEBUG
         if ending.status is Status.FAILED or ending.status is Status.TIMED_OUT:
             level = logging.INFO if is_awaited(run_id) else logging.WARNING if row.parent else logging.ERROR
-        if log.isEnabledFor(level):
-            detail = f"\n{ending.failure.traceback.rstrip()}" if ending.failure else ""
-            log.log(level, "run %r of %s %s%s", run_id, row.workflow, ending.status, detail, extra={"run_id": run_id})
+            incident = changes.incidents.get(run_id) or Incident(failures.error_of(ending, run_id), Context())
+            _log(level, row, incident, "%s%s", ending.status, f": {row.details.error}" if ending.failure else "")
+        else:
+            _log(logging.DEBUG, row, None, "%s", ending.status)
+
+
+def log_retry(row: RunRow, incident: Incident) -> None:
+    _log(logging.WARNING, row, incident, "failed in attempt %d, and will be tried again", row.details.attempt)
+
+
+def _log(level: int, row: RunRow, incident: Incident | None, news: str, *values: object) -> None:
+    """Each record gets a context of its own, where an error tracker finds no other run's user or breadcrumbs."""
+    if log.isEnabledFor(level):
+        error, context = (incident.error, incident.context.copy()) if incident else (None, Context())
+        message = f"run %r of %s {news}"
+        context.run(log.log, level, message, row.id, row.workflow, *values, exc_info=error, extra={"run_id": row.id})

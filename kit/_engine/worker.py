@@ -13,7 +13,7 @@ from anyio.abc import TaskGroup, TaskStatus
 
 from .._model.values import failures
 from .._replay.execution import Unloaded
-from .._store import engines, lifecycle, reads
+from .._store import engines, lifecycle, reads, turns
 from .._store.transaction import Changes, Claimant
 from .attempts import Bench
 from .committer import Committer, Job
@@ -42,6 +42,7 @@ class Worker:
     def __init__(
         self, settings: Settings, committer: Committer, environment: Environment, telemetry: Telemetry
     ) -> None:
+        self.settings = settings
         self.workflows = settings.workflows
         self.queues = settings.queues
         self._home_queues = {name: workflow.queue for name, workflow in self.workflows.items()}
@@ -60,6 +61,7 @@ class Worker:
         self._residents: dict[str, Resident] = {}
         self._parked: dict[Resident, float] = {}
         """When each is to be unloaded."""
+        self._given_up: set[str] = set()
         self._ready: deque[Resident] = deque()
         self._loads: asyncio.Queue[Callable[[], Awaitable[None]]] = asyncio.Queue()
         self._loading = self._busy_slices = 0
@@ -133,7 +135,7 @@ class Worker:
                         self.quarantine.discharge(resident)
                     continue
                 self.drop(resident)
-            if row.owner == self.id:
+            if row.owner == self.id and row.id not in self._given_up:
                 resident = self._residents[row.id] = Resident(self, row)
                 resident.update(row, changes)
         self._dispatcher.observe(changes)
@@ -224,6 +226,18 @@ class Worker:
         self.quarantine.discharge(resident)
         resident.drop()
 
+    def give_up(self, resident: Resident, error: BaseException) -> None:
+        """Block a run after a fault inside kit. That relies on nothing that the fault may have left half done."""
+        row = resident.row
+        log.error("run %r met an error inside kit", row.id, exc_info=error, extra={"run_id": row.id})
+        if self._residents.get(row.id) is resident:
+            self.drop(resident)
+        self._given_up.add(row.id)
+        reason = str(resident.execution.fault or f"kit could not go on with it: {error!r}")
+        change = turns.Advance(row.id, row.seed, row.epoch, block=reason, then=turns.Park(None, None, row.inbox_seq))
+        work = partial(turns.advance, change, self.settings.check_start)
+        self.committer.submit(Job(work, [row.id], lambda *_: self._given_up.discard(row.id)))
+
     def _run_slice(self) -> None:
         """Visit ready runs in turn for a moment, then give the host its loop back."""
         ready, watchdog = self._ready, self._watchdog
@@ -236,7 +250,7 @@ class Worker:
                 try:
                     resident.visit()
                 except (Exception, Unloaded) as error:
-                    _block_for_fault(resident, error)
+                    self.give_up(resident, error)
         except (KeyboardInterrupt, SystemExit):
             self.abort()  # A turn was cut short, so nothing in memory can be trusted.
             raise
@@ -273,8 +287,3 @@ class Worker:
             self.drop(resident)
         if self._parked:
             self._evict_in(0)
-
-
-def _block_for_fault(resident: Resident, error: BaseException) -> None:
-    log.error("run %r met an error inside kit", resident.row.id, exc_info=error, extra={"run_id": resident.row.id})
-    resident.block(f"kit could not go on with it: {error!r}")

@@ -4,7 +4,7 @@ from typing import Literal, TypeAlias
 
 from . import limits
 from .errors import UsageError
-from .records import ClosePolicy, Ending, Message, Record
+from .records import ALL_POSITIONAL, ClosePolicy, Ending, Message, Record
 from .times import Duration, optional_span, span
 
 DEFAULT_QUEUE = "default"
@@ -17,6 +17,8 @@ class Invocation(Record):
     workflow: str
     arguments: dict[str, bytes]
     fingerprint: bytes
+    positional: int | None = ALL_POSITIONAL
+    """How many of the arguments were given by position; None if they came as JSON."""
 
 
 class StartOptions(Record):
@@ -68,6 +70,8 @@ class StartChild(Record):
     policy: ClosePolicy = "terminate"
     confirm: bool = False
     letter: Letter | None = None
+    definition: object = None
+    """The workflow that was called, which the engine checks against the one that it serves."""
 
 
 class Send(Record):

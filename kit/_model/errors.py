@@ -16,6 +16,10 @@ class UsageError(Error):
     """kit was used in a way that cannot work. The message gives the fix."""
 
 
+class ChangedSharedObject(UsageError):
+    """A step changed an object of its workflow's, which replay would leave unchanged."""
+
+
 class PayloadError(Error):
     """A value does not fit its annotation, or would not come back exactly as it is."""
 

@@ -36,6 +36,8 @@ ClosePolicy: TypeAlias = Literal["terminate", "cancel", "abandon"]
 CallKind: TypeAlias = Literal["step", "timer", "child", "start", "send", "cancel", "stop", "patch"]
 ClassName: TypeAlias = tuple[str, str]
 """A module and a qualified name."""
+ALL_POSITIONAL = 255
+"""Format 1 did not record how a workflow's arguments were given, and passed them all by position."""
 
 
 class Record(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
@@ -80,6 +82,7 @@ class Created(Record, tag=0):
     workflow: str
     arguments: dict[str, bytes]
     seed: str
+    positional: int | None = ALL_POSITIONAL
 
 
 class Started(Record, tag=1):
@@ -96,13 +99,14 @@ class Done(Record, tag=2):
 
 
 class Retrying(Record, tag=3):
-    """An attempt of a step failed, and another is due at `retry_at`."""
+    """An attempt of a step failed, and another is due at `retry_at`, after the policy's `wait`."""
 
     call: str
     failure: Failure
     attempt: int
     began: int
     retry_at: int
+    wait: int = 0
 
 
 class Fired(Record, tag=4):

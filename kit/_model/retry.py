@@ -1,65 +1,147 @@
-"""Retry policies: tenacity's strategies, evaluated on stored times so that a restart resets nothing."""
+"""Retry policies. tenacity makes each decision, on stored counts and times so that a restart resets nothing."""
 
-import inspect
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
+import msgspec
 import tenacity
 
 from . import limits
 from .errors import PayloadError, UsageError
-from .times import NEVER, SECOND, span
+from .signatures import is_async
+from .times import SECOND, span
 
 Retry: TypeAlias = int | tenacity.BaseRetrying | None
 NoRetry: TypeAlias = type[BaseException] | Iterable[type[BaseException]]
 
 _BACKOFF = tenacity.wait_exponential(max=60) + tenacity.wait_random(0, 0.25)
+_CALLBACKS = ("stop", "wait", "retry", "before", "after", "before_sleep", "retry_error_callback")
+_TRUE_SLEEPERS = ("tenacity", "time", "asyncio", "anyio", "trio", "kit")
+_JUDGE_RESULTS = (tenacity.retry_if_result, tenacity.retry_if_not_result)
+
+
+class Tries(msgspec.Struct, frozen=True):
+    """The failed attempts of one call so far."""
+
+    count: int = 0
+    first_began: int = 0
+    waited: int = 0
+    last_wait: int = 0
+
+    def and_one(self, began: int, wait: int) -> "Tries":
+        return Tries(self.count + 1, self.first_began or began, self.waited + wait, wait)
+
+
+class Again(msgspec.Struct, frozen=True):
+    """The verdict that another attempt is due after `wait`."""
+
+    wait: int
 
 
 class RetryPolicy:
-    def __init__(self, retry: Retry, no_retry: NoRetry = ()) -> None:
+    def __init__(self, retry: int | tenacity.BaseRetrying, final: tuple[type[BaseException], ...] = ()) -> None:
         if isinstance(retry, int):
             limits.check_count("retry", retry)
             retry = tenacity.Retrying(stop=tenacity.stop_after_attempt(retry), wait=_BACKOFF)
-        if retry is not None:
-            _check_strategies(retry)
-        self._retrying = retry
-        listed: Any = [no_retry] if isinstance(no_retry, type) else no_retry
-        self._final: tuple[type[BaseException], ...] = (PayloadError, UsageError, *listed)
-        if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in self._final):
+        _check(retry)
+        self.retrying = retry
+        self._final: tuple[type[BaseException], ...] = (PayloadError, UsageError, *final)
+
+    @classmethod
+    def of_step(cls, retry: Retry, no_retry: NoRetry) -> "RetryPolicy | None":
+        final: Any = tuple(no_retry) if isinstance(no_retry, Iterable) else (no_retry,)
+        if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in final):
             raise UsageError(f"no_retry must list exception classes, not {no_retry!r}")
+        return None if retry is None else cls(retry, final)
 
-    def next_attempt_at(self, error: BaseException, attempt: int, first_began: int, now: int) -> int | None:
-        """When to try again after `attempt` raised `error`, or None to give up."""
-        if not isinstance(error, Exception) or isinstance(error, self._final):
+    @classmethod
+    def of_workflow(cls, retry: Retry) -> "RetryPolicy | None":
+        if retry is None:
             return None
-        return self._decide(error, None, attempt, first_began, now)
+        policy = cls(retry)
+        retrying = policy.retrying
+        if (
+            retrying.retry_error_callback
+            or retrying.before is not tenacity.before_nothing
+            or _judges_results(retrying.retry)
+        ):
+            raise UsageError(
+                "a workflow's retry is consulted only when the run fails, so it cannot have before=, "
+                "retry_error_callback= or a test of the result; do that in the workflow, or in a step's retry"
+            )
+        return policy
 
-    def rejects_until(self, result: Any, attempt: int, first_began: int, now: int) -> int | None:
-        """The same for an attempt that returned, which `retry_if_result` may not accept."""
-        return self._decide(None, result, attempt, first_began, now)
+    def is_final(self, error: BaseException) -> bool:
+        if isinstance(error, BaseExceptionGroup) and error.subgroup(self._final) is not None:
+            return True
+        return isinstance(error, self._final)
 
-    def _decide(self, error: Exception | None, result: Any, attempt: int, first_began: int, now: int) -> int | None:
-        if (retrying := self._retrying) is None:
-            return None
-        state = tenacity.RetryCallState(retrying, None, (), {})
-        state.attempt_number = attempt
+
+class Trial(tenacity.RetryCallState):
+    """One attempt under a policy, as tenacity and the policy's callbacks see it."""
+
+    def __init__(self, policy: RetryPolicy, tries: Tries, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        given = policy.retrying
+        retrying = tenacity.Retrying(
+            **{name: getattr(given, name) for name in _CALLBACKS},
+            retry_error_cls=given.retry_error_cls,
+            # Only an exception that is the step's own can be stored whole, and be caught as itself.
+            reraise=given.reraise or given.retry_error_cls is tenacity.RetryError,
+        )
+        super().__init__(retrying, function, args, kwargs)
+        self.attempt_number = tries.count + 1
+        self.idle_for, self.upcoming_sleep = tries.waited / SECOND, tries.last_wait / SECOND
+        retrying.begin()
+        retrying.statistics.update(attempt_number=self.attempt_number, idle_for=self.idle_for)
+        self._policy = policy
+        self._enabled = getattr(given, "enabled", True)  # Early tenacity 9 has no such option.
+        self._elapsed: float | None = None
+
+    @property
+    def seconds_since_start(self) -> float | None:
+        return self._elapsed
+
+    def begin(self) -> None:
+        if self._enabled:
+            self.retry_object.iter(self)
+
+    def judge(self, value: Any, error: BaseException | None, elapsed: int) -> Any:
+        """`Again`, or the call's result. Raises what the call should raise."""
+        if error is not None and (not self._enabled or self._policy.is_final(error)):
+            raise error
+        if not self._enabled:
+            return value
         if error is None:
-            state.set_result(result)
+            self.set_result(value)
         else:
-            state.set_exception((type(error), error, error.__traceback__))
-        state.start_time, state.outcome_timestamp = first_began / SECOND, now / SECOND
-        if not (isinstance(error, tenacity.TryAgain) or retrying.retry(state)):
-            return None
-        state.upcoming_sleep = retrying.wait(state)
-        if retrying.stop(state):
-            return None
-        return min(now + max(0, span(state.upcoming_sleep, "a retry's wait")), NEVER)
+            self.set_exception((type(error), error, error.__traceback__))
+        self._elapsed = elapsed / SECOND
+        self.start_time = self.retry_object.statistics["start_time"] = time.monotonic() - self._elapsed
+        before = {name: id(it) for name, it in self.kwargs.items()}
+        verdict = self.retry_object.iter(self)
+        if type(verdict) is not tenacity.DoSleep:
+            return verdict
+        if before != {name: id(it) for name, it in self.kwargs.items()}:
+            raise UsageError(
+                "a retry callback changed the arguments, which the next attempt would not see; "
+                "make the step look at kit.current().attempt instead"
+            ) from error
+        return Again(max(0, span(float(verdict), "a retry's wait")))
 
 
-def _check_strategies(retry: object) -> None:
+def _check(retry: object) -> None:
     if not isinstance(retry, tenacity.BaseRetrying):
         raise UsageError(f"retry must be a number of attempts or a tenacity.Retrying, not {retry!r}")
-    for strategy in (retry.retry, retry.wait, retry.stop):
-        if inspect.iscoroutinefunction(strategy) or inspect.iscoroutinefunction(type(strategy).__call__):
-            raise UsageError(f"the retry strategy {strategy!r} is async; use a plain function")
+    for name in _CALLBACKS:
+        if is_async(getattr(retry, name)):
+            raise UsageError(f"the retry policy's {name}= is async; use a plain function")
+    if str(getattr(retry.sleep, "__module__", "")).partition(".")[0] not in _TRUE_SLEEPERS:
+        raise UsageError("kit waits durably between attempts, so it cannot call the policy's sleep=; use wait=")
+    for name in ("iter", "__call__"):
+        if not getattr(type(retry), name).__module__.startswith("tenacity"):
+            raise UsageError(f"kit makes the attempts itself, so it cannot use {type(retry).__name__}.{name}()")
+
+
+def _judges_results(predicate: object) -> bool:
+    return isinstance(predicate, _JUDGE_RESULTS) or any(map(_judges_results, getattr(predicate, "retries", ())))

@@ -5,8 +5,11 @@ from typing import Any
 
 import msgspec
 
+from .._model.incidents import Incident
 from .._model.records import Issued
+from .._model.retry import Tries
 from .._model.values.codec import Codec
+from .._model.values.copies import Given
 from .tasks import Branch, PatientFuture
 
 
@@ -34,16 +37,17 @@ class Pending(msgspec.Struct, eq=False):
 
 
 class PendingStep(Pending):
-    """`definition` and `arguments` are for whoever executes the step; the core does not look at them."""
+    """`definition` and `given` are for whoever executes the step; the core does not look at them."""
 
     definition: Any = None
-    arguments: dict[str, Any] = {}
-    attempts: int = 0
-    first_began: int = 0
+    given: Given = Given((), {})
+    tries: Tries = Tries()
     retry_at: int = 0
+    incident: Incident | None = None
+    """The exception of its last attempt, if that was made in this process."""
 
     def forget_attempts(self) -> None:
-        self.attempts = self.first_began = self.retry_at = 0
+        self.tries, self.retry_at = Tries(), 0
 
 
 _PHRASES: dict[str, Callable[[Issued], str]] = {

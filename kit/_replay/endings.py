@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from .._model.records import Ending, Status
 from .._model.values import failures
 from . import hooks, stacks
-from .loop import misuse
+from .loop import foreign_future
 from .tasks import Task
 from .unwinding import only_unwinding
 
@@ -32,7 +32,7 @@ def _fail(execution: "Execution", error: BaseException) -> Ending:
     execution.successor = None
     execution.failed_at = _origin(execution, error, set()) or execution.seq
     if hooks.is_foreign_future_error(error):
-        cause, error = error, misuse("a future, lock or queue of another event loop", stacks.raising_line(error))
+        cause, error = error, foreign_future(stacks.raising_line(error))
         error.__cause__ = cause
     execution.error = error
     return failures.failed(error)

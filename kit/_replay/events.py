@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._model import records
 from .._model.effects import ResumeChild
+from .._model.errors import ChangedSharedObject
 from .._model.records import Status
 from .._model.values import failures
 from .calls import Pending, PendingStep
@@ -26,7 +27,7 @@ def _started(execution: "Execution", event: records.Started) -> None:
     created = execution.created
     assert created is not None
     execution.started_at, execution.timeout = execution.now, event.timeout
-    coroutine = execution.program.begin(created.arguments)
+    coroutine = execution.program.begin(created)
     execution.main = execution.loop.start_task(coroutine, Branch.root(created.seed), context=contextvars.Context())
 
 
@@ -38,6 +39,10 @@ def _done(execution: "Execution", event: records.Done) -> None:
     elif not pending.future.done():
         error = failures.error_of(ending, pending.issued.target)
         execution.blame(error, execution.seq)
+        if type(pending) is PendingStep and pending.incident is not None:
+            execution.incidents.append((error, pending.incident))
+        if isinstance(error, ChangedSharedObject):
+            execution.misused(error)
         waiter = pending.future if pending.linked is None or pending.linked.done() else pending.linked
         waiter.settle(None, error)
         if pending.linked is not None and pending.future.done() and not pending.future.cancelled():
@@ -61,8 +66,7 @@ def _recalled(execution: "Execution", event: records.Recalled) -> None:
 def _retrying(execution: "Execution", event: records.Retrying) -> None:
     step = _pending(execution, event.call)
     assert isinstance(step, PendingStep)
-    step.attempts, step.retry_at = event.attempt, event.retry_at
-    step.first_began = step.first_began or event.began
+    step.tries, step.retry_at = step.tries.and_one(event.began, event.wait), event.retry_at
     execution.changed_steps[event.call] = step
 
 

@@ -12,15 +12,18 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator
+from contextvars import Context
 from typing import Any, Protocol
 
 from .._model import limits
 from .._model.effects import CancelRun, Effect, Invocation
 from .._model.errors import PayloadError, UsageError
+from .._model.incidents import Incident
 from .._model.records import Cancelled, Created, Ending, Event, Fired, Issued, Started, Turn
 from .._model.times import NEVER, SECOND
 from .._model.values.codec import Codec
-from .._model.values.fingerprints import Arguments
+from .._model.values.copies import Given
+from .._model.values.tracebacks import from_users_frame
 from . import divergence, endings, events, hooks, stacks
 from .calls import Pending, PendingStep
 from .channels import Channel
@@ -36,13 +39,14 @@ from .unwinding import Unloaded as Unloaded
 log = logging.getLogger("kit")
 _REPLAYED_AT_ONCE = 128
 _REFUSALS = 100
+_INCIDENTS_KEPT = 8
 _EMPTY: frozenset[str] = frozenset()
 
 
 class Program(Protocol):
     @property
     def result(self) -> Codec: ...
-    def begin(self, arguments: dict[str, bytes]) -> Coroutine[Any, Any, Any]: ...
+    def begin(self, created: Created) -> Coroutine[Any, Any, Any]: ...
 
 
 class _CallFuture(PatientFuture[Any]):
@@ -65,6 +69,7 @@ class Execution:
         "_issued",
         "_leftovers",
         "_marked_patches",
+        "_misuse",
         "_on_intrusion",
         "_patches",
         "_refusals_left",
@@ -82,6 +87,7 @@ class Execution:
         "error",
         "failed_at",
         "fault",
+        "incidents",
         "lead",
         "length",
         "loop",
@@ -95,6 +101,7 @@ class Execution:
         "seq",
         "started_at",
         "successor",
+        "successor_program",
         "timeout",
         "timers",
     )  # fmt: skip
@@ -117,6 +124,7 @@ class Execution:
         self.timeout: int | None = None
         self.cancelled: Cancelled | None = None
         self.successor: Invocation | None = None
+        self.successor_program: Any = None
         self.ending: Ending | None = None
         self.error: BaseException | None = None
         self.failed_at = 0
@@ -127,6 +135,9 @@ class Execution:
         self.program = program
         self.main: Task[Any] | None = None
         self.blamed: dict[int, tuple[BaseException, int]] = {}
+        self.incidents: deque[tuple[BaseException, Incident]] = deque(maxlen=_INCIDENTS_KEPT)
+        """The latest errors that steps have raised in the workflow, each with the exception that it stands for."""
+        self._misuse: UsageError | None = None
         self._on_intrusion = on_intrusion
         self._script: deque[tuple[int, Turn]] = deque()
         self._turn: Turn | None = None
@@ -153,6 +164,10 @@ class Execution:
     @property
     def behind(self) -> bool:
         return bool(self._script) or self.recorded is not None
+
+    @property
+    def in_turn(self) -> bool:
+        return self._turn is not None and not self.loop.closed
 
     def replay(self) -> bool:
         """Replay a little more. Returns whether it has caught up."""
@@ -192,8 +207,18 @@ class Execution:
         self._refusals_left = _REFUSALS + 10 * len(self.loop.tasks)
         self.loop.close()
         # What refers back to this object is let go, so that it is freed without the garbage collector.
-        self.recorded = self.error = self.main = self._on_intrusion = None
+        self.recorded = self.error = self.main = self._on_intrusion = self._misuse = None
         self.blamed.clear()
+        self.incidents.clear()
+
+    def incident(self, error: BaseException) -> Incident:
+        """For the logs, once the workflow has ended: `error`, with steps' own exceptions as causes in place of text."""
+        contexts = []
+        for stand_in, original in self.incidents:
+            BaseException.__setattr__(stand_in, "__cause__", original.error)
+            if self.blamed[id(stand_in)][1] == self.failed_at:
+                contexts.append(original.context)
+        return Incident(from_users_frame(error), contexts[0] if contexts else Context())
 
     def waits(self) -> Iterator[str]:
         """What the run waits for, other than timers."""
@@ -238,11 +263,11 @@ class Execution:
         branch.calls += 1
         return branch, f"{branch.path}:{branch.calls}"
 
-    def issue_step(self, name: str, fingerprint: bytes, codec: Codec, definition: Any, given: Arguments) -> PendingStep:
+    def issue_step(self, name: str, fingerprint: bytes, codec: Codec, definition: Any, given: Given) -> PendingStep:
         branch, id = self.next_call()
         step = PendingStep(Issued(id, "step", name, fingerprint), branch, self._future_of(id), codec)
         if id not in self._answered:
-            step.definition, step.arguments = definition, given.copied()
+            step.definition, step.given = definition, given.copied()
         self.pending[id] = self.changed_steps[id] = step
         self._issued.append(step.issued)
         return step
@@ -286,8 +311,9 @@ class Execution:
                 self._issued.append(Issued("", "patch", name))
         return self._patches[name]
 
-    def continue_as(self, successor: Invocation) -> Continuing:
-        self.successor = self.successor or successor
+    def continue_as(self, successor: Invocation, program: Program) -> Continuing:
+        if self.successor is None:
+            self.successor, self.successor_program = successor, program
         if self.main is not None and asyncio.current_task(self.loop) is not self.main:
             self.main.cancel()
         return Continuing()
@@ -299,6 +325,11 @@ class Execution:
     def is_unwinding(self, error: BaseException) -> bool:
         """Whether `error` only clears the stack, for unloading or `continue_as_new`, and is no failure."""
         return self.loop.is_closed() or is_continuing(error)
+
+    def misused(self, error: UsageError) -> UsageError:
+        """Note an error that workflow code may clean up after, but must not carry on from."""
+        self._misuse = self._misuse or error
+        return error
 
     def block(self, reason: str) -> Unloaded:
         """Block the run from inside workflow code, whatever that code does with the exception."""
@@ -360,6 +391,11 @@ class Execution:
         while self.loop.run_until(stop):
             if self.fault is not None:
                 raise self.fault
+            if self._misuse is not None and self._has_swallowed_it():
+                raise Blocked(
+                    f"{self._misuse}. The workflow caught that error and went on, so its result could not be trusted. "
+                    "Correct the code, then resume the run."
+                )
             if self.main is None or not self.main.done() or self.ending is not None:
                 return True
             if self.loop.is_vacant():
@@ -374,6 +410,11 @@ class Execution:
                 "Wait for a signal, a timer or a step in that loop, then resume the run."
             )
         return False
+
+    def _has_swallowed_it(self) -> bool:
+        if self.main is None or not self.main.done():
+            return not any(task.handling for task in self.loop.tasks)
+        return self.successor is not None or not (self.main.cancelled() or self.main.exception())
 
 
 def current_execution() -> Execution | None:

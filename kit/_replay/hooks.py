@@ -1,24 +1,41 @@
-"""All that kit knows about the insides of asyncio and anyio. CI runs the replay tests on each Python."""
+"""All that kit knows about the insides of asyncio and anyio. `_engine/self_check.py` tries it on the real thing."""
 
 import asyncio
 import sys
 from collections.abc import Callable, Iterable
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
-running_loop: Callable[[], asyncio.AbstractEventLoop | None] = asyncio._get_running_loop
-set_running_loop = asyncio._set_running_loop
+from .._model.errors import UsageError
+
+
+def unsupported(subject: str) -> UsageError:
+    return UsageError(
+        f"kit relies on the insides of {subject} to replay workflows exactly, and they have changed in this "
+        f"environment (Python {sys.version.split()[0]}). Upgrade kit, or go back to the earlier Python or anyio."
+    )
+
+
+def _private(owner: object, name: str) -> Any:
+    if not hasattr(owner, name):
+        raise unsupported(f"asyncio, such as {name},")
+    return getattr(owner, name)
+
+
+running_loop: Callable[[], asyncio.AbstractEventLoop | None] = _private(asyncio, "_get_running_loop")
+set_running_loop: Callable[[asyncio.AbstractEventLoop | None], None] = _private(asyncio, "_set_running_loop")
 
 _TASKS_MODULE = vars(asyncio.tasks)
 current_task: Callable[[asyncio.AbstractEventLoop], asyncio.Task[Any] | None] = (
-    asyncio.current_task if sys.version_info >= (3, 12) else _TASKS_MODULE["_current_tasks"].get
+    asyncio.current_task if sys.version_info >= (3, 12) else _private(asyncio.tasks, "_current_tasks").get
 )
 """On 3.11, `asyncio.current_task` is a slower way to read that dict."""
-GatheringFuture = _TASKS_MODULE["_GatheringFuture"]
+GatheringFuture = _private(asyncio.tasks, "_GatheringFuture")
 GATHERING_INIT = GatheringFuture.__init__.__code__
 """`gather` makes its future itself. The loop hears of it only as this code asks whether it is debugging."""
-_WAIT = _TASKS_MODULE["_wait"].__code__
-_ON_TASK_DONE = vars(asyncio.TaskGroup)["_on_task_done"].__code__
+_WAIT = _private(asyncio.tasks, "_wait").__code__
+_ON_TASK_DONE = _private(asyncio.TaskGroup, "_on_task_done").__code__
+_ANYIO_THREAD_WAIT = "run_sync_in_worker_thread"
 _WRAP_FUTURE = asyncio.wrap_future.__code__
 TASK_IS_PER_THREAD = sys.version_info >= (3, 14)
 """From 3.14, a task of one loop must step aside while another loop runs inside it."""
@@ -86,6 +103,10 @@ def has_emptied(group: asyncio.TaskGroup) -> bool:
     return not vars(group)["_tasks"]
 
 
+def has_exit_flag(group: asyncio.TaskGroup) -> bool:
+    return hasattr(group, "_exiting")
+
+
 def is_sleep(frame: FrameType) -> bool:
     return frame.f_code is asyncio.sleep.__code__
 
@@ -105,6 +126,17 @@ def is_foreign_future_error(error: BaseException) -> bool:
     return "to a different loop" in text or "bound to a different event loop" in text
 
 
+def rejects_a_future(callback: object, loop: asyncio.AbstractEventLoop) -> bool:
+    """A task that awaits a future schedules its own next step only if it cannot wait for that future."""
+    task = current_task(loop)
+    if task is None or type(callback).__name__ != "TaskStepMethWrapper" or callback.__self__ is not task:  # type: ignore[attr-defined]
+        return False
+    awaited: Any = task.get_coro()
+    while inner := getattr(awaited, "cr_await", None) or getattr(awaited, "gi_yieldfrom", None):
+        awaited = inner
+    return type(awaited).__name__ == "FutureIter"
+
+
 def is_anyio_poll(callback: object) -> bool:
     """A cancelled anyio scope schedules this again and again until its tasks have left it."""
     return getattr(callback, "__name__", None) == "_deliver_cancellation"
@@ -119,4 +151,8 @@ def is_in_anyio_group(task: asyncio.Task[Any]) -> bool:
 
 
 def is_anyio_thread_wait(frame: FrameType) -> bool:
-    return frame.f_code.co_name == "run_sync_in_worker_thread"
+    return frame.f_code.co_name == _ANYIO_THREAD_WAIT
+
+
+def knows_anyio_threads(backend: ModuleType) -> bool:
+    return hasattr(backend.backend_class, _ANYIO_THREAD_WAIT)

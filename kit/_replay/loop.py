@@ -45,6 +45,7 @@ class Handle(msgspec.Struct, eq=False):
 class Owner(Protocol):
     def start_timer(self, when: float, name: str, handle: Handle) -> Any: ...
     def report(self, message: str, error: BaseException | None) -> None: ...
+    def misused(self, error: UsageError) -> UsageError: ...
     def intruded(self) -> None: ...
 
 
@@ -59,7 +60,12 @@ running = _Running()
 
 def misuse(what: str, line: str | None = None) -> UsageError:
     line = line or stacks.users_line(traceback.walk_stack(sys._getframe()))
-    return UsageError(f"workflow code cannot use {what}, at {line}; move this into a @kit.step")
+    error = UsageError(f"workflow code cannot use {what}, at {line}; move this into a @kit.step")
+    return error if running.owner is None else running.owner.misused(error)
+
+
+def foreign_future(line: str | None) -> UsageError:
+    return misuse("a future, lock or queue of another event loop", line)
 
 
 class Loop(asyncio.AbstractEventLoop):
@@ -192,6 +198,8 @@ class Loop(asyncio.AbstractEventLoop):
             self._ready.appendleft(handle)
         else:
             self._ready.append(handle)
+            if not args and hooks.rejects_a_future(callback, self):
+                foreign_future(stacks.line_of(self.branch()))  # The task is about to raise that at its await.
         return handle
 
     def call_soon_threadsafe(self, callback: Any, *args: Any, context: Any = None) -> Any:  # type: ignore[override]

@@ -44,7 +44,7 @@ async def start(
         )  # fmt: skip
         if parent is not None:
             _adopt(tx, parent, row)
-        begin_history(tx, row, invocation.arguments)
+        begin_history(tx, row, invocation)
         enqueue(tx, row)
     elif (row.details.original_workflow, row.details.fingerprint) != (invocation.workflow, invocation.fingerprint):
         same = row.details.original_workflow == invocation.workflow
@@ -64,8 +64,9 @@ def _adopt(tx: Transaction, parent: RunRow, child: RunRow) -> None:
     tx.save(parent)
 
 
-def begin_history(tx: Transaction, row: RunRow, arguments: dict[str, bytes]) -> None:
-    turn = tx.changes.first_turns[row.seed] = Turn(tx.now, Created(row.workflow, arguments, row.seed))
+def begin_history(tx: Transaction, row: RunRow, invocation: Invocation) -> None:
+    created = Created(row.workflow, invocation.arguments, row.seed, invocation.positional)
+    turn = tx.changes.first_turns[row.seed] = Turn(tx.now, created)
     tx.write(APPEND_TURN, row.pk, 0, encode(turn))
 
 

@@ -73,6 +73,9 @@ class Details(Record):
     """The end of its timeout, carried over from the history that this one continues."""
     told: Watcher | None = None
     """The first call that was told of its failure. Only the resuming of that call's run can resume it."""
+    waited: int = 0
+    """How long its `retry` policy has made it wait in all, and then before this attempt."""
+    last_wait: int = 0
 
 
 class RunRow(msgspec.Struct, gc=False):

@@ -6,8 +6,14 @@ from typing import Any, NamedTuple
 from .._model.errors import StorageError
 from .seam import Bulk, ColumnType, Sql
 
-FORMAT = 1
-MIGRATIONS: dict[int, Callable[[Sql], Coroutine[Any, Any, None]]] = {}
+FORMAT = 2
+
+
+async def _from_format_1(sql: Sql) -> None:
+    """Format 2 adds fields to the records, and their defaults are what format 1 meant."""
+
+
+MIGRATIONS: dict[int, Callable[[Sql], Coroutine[Any, Any, None]]] = {1: _from_format_1}
 """For each earlier format, the step to the next one."""
 
 

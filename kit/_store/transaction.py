@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from .._model.errors import RunNotFound
+from .._model.incidents import Incident
 from .._model.queues import RunQueue
 from .._model.records import Ending, Event, Message, Turn, encode
 from .rows import COLUMNS, Mail, RunRow, from_columns, to_columns
@@ -42,6 +43,8 @@ class Changes(msgspec.Struct):
     first_turns: dict[str, Turn] = {}
     """The first turn of each new history, by its seed."""
     endings: dict[str, Ending] = {}
+    incidents: dict[str, Incident] = {}
+    """The exceptions behind those endings, where this process has them."""
     blocked: list[RunRow] = []
     schedule_due: int | None = None
     replaced: list[tuple[str, list[Turn]]] = []

@@ -1,19 +1,24 @@
 """Committing what an owner did with its run: new turns, their effects and the run's next state."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any, TypeAlias
 
 import msgspec
 
 from .._model.effects import Abandon, CancelRun, Effect, Invocation, Publish, Reply, ResumeChild, Send, StartChild
-from .._model.errors import Error, RunNotFound, UsageError
+from .._model.errors import Error, RunNotFound
+from .._model.incidents import Incident
 from .._model.records import Done, Ending, Event, Linked, Message, Status, derive, encode
+from .._model.times import NEVER
 from .._model.values import failures
 from . import lifecycle, reads, repairs
 from .rows import Mail, RunRow, Watcher
 from .schema import FEEDS, INBOX
 from .transaction import APPEND_TURN, Transaction
 
+CheckChild: TypeAlias = Callable[[Any, str | None], None]
+"""Is given a workflow and a queue, and raises `UsageError` if the engine should not start it there."""
 _CONSUME = INBOX.delete()
 _PUBLISH = FEEDS.insert()
 _ACKNOWLEDGED = Ending(Status.COMPLETED)
@@ -30,14 +35,15 @@ class Park(msgspec.Struct):
 class Close(msgspec.Struct):
     ending: Ending
     failed_at: int = 0
+    incident: Incident | None = None
 
 
 class Renew(msgspec.Struct):
-    """Begin a fresh history: a continuation, or with `retry_at` another attempt."""
+    """Begin a fresh history: a continuation, or with `retry_wait` another attempt."""
 
     invocation: Invocation
     unread: list[Message]
-    retry_at: int | None = None
+    retry_wait: int | None = None
     deadline: int | None = None
     queue: str | None = None
     """The queue of the successor, if that is another workflow and names one."""
@@ -55,12 +61,14 @@ class Advance(msgspec.Struct, gc=False):
     """Outcomes that the run cannot take now, to keep in its inbox."""
     block: str | None = None
     on_trial: bool = False
+    waiting_on: str | None = None
+    """What holds up a run that is still executing; empty once nothing does."""
     then: Park | Close | Renew | None = None
 
     @property
     def is_empty(self) -> bool:
         changes = self.turns, self.then, self.consumed, self.effects, self.stash, self.block, self.on_trial
-        return not any(changes)
+        return not any(changes) and self.waiting_on is None
 
     def touches(self) -> Sequence[str]:
         if not self.effects:
@@ -68,14 +76,7 @@ class Advance(msgspec.Struct, gc=False):
         return [self.run_id, *(effect.run_id for effect in self.effects if not isinstance(effect, Publish | Reply))]
 
 
-def unserved(workflow: str) -> UsageError:
-    return UsageError(
-        f"this engine does not serve the workflow {workflow!r}; add it to Engine(workflows=[...]), "
-        "or name a queue that another engine serves"
-    )
-
-
-async def advance(change: Advance, served: Container[str], tx: Transaction) -> RunRow | None:
+async def advance(change: Advance, check_child: CheckChild, tx: Transaction) -> RunRow | None:
     """Returns None, having written nothing, if the run is no longer the caller's."""
     row = await tx.find(change.run_id)
     if row is None or row.epoch != change.epoch or row.seed != change.seed or row.owner is None:
@@ -92,15 +93,20 @@ async def advance(change: Advance, served: Container[str], tx: Transaction) -> R
     if row.details.crashes:
         _record_survival(tx, row, change)
     for effect in change.effects:
-        await _apply(tx, row, effect, served)
+        await _apply(tx, row, effect, check_child)
     if row.closed_at is not None:  # One of its own effects brought its parent down.
         return row
+    if change.waiting_on is not None:
+        row.details.waiting_on = change.waiting_on or None
+        tx.save(row)
     if change.block is not None:
         lifecycle.block(tx, row, change.block, by_code=True)
     if type(change.then) is Park:
         _park(tx, row, change.then)
     elif type(change.then) is Close:
         row.details.failed_at = change.then.failed_at
+        if change.then.incident is not None:
+            tx.changes.incidents[row.id] = change.then.incident
         await lifecycle.close(tx, row, change.then.ending)
     elif type(change.then) is Renew:
         await _renew(tx, row, change.then, change.first_seq + len(change.turns))
@@ -115,7 +121,7 @@ def _record_survival(tx: Transaction, row: RunRow, change: Advance) -> None:
     tx.save(row)
 
 
-async def _apply(tx: Transaction, row: RunRow, effect: Effect, served: Container[str]) -> None:
+async def _apply(tx: Transaction, row: RunRow, effect: Effect, check_child: CheckChild) -> None:
     match effect:
         case Publish(feed, value, turn, attempt):
             seq = row.details.feeds.get(feed, 0) + 1
@@ -140,7 +146,7 @@ async def _apply(tx: Transaction, row: RunRow, effect: Effect, served: Container
                 tx.post(row, Done(call, otherwise))
         case Send() | StartChild():
             try:
-                await (_send(tx, row, effect) if isinstance(effect, Send) else _start(tx, row, effect, served))
+                await (_send(tx, row, effect) if isinstance(effect, Send) else _start(tx, row, effect, check_child))
             except Error as error:
                 tx.post(row, Done(effect.call, failures.failed(error.with_traceback(None))))
 
@@ -150,9 +156,8 @@ async def _send(tx: Transaction, row: RunRow, effect: Send) -> None:
     tx.post(row, Done(effect.call, _ACKNOWLEDGED))
 
 
-async def _start(tx: Transaction, parent: RunRow, effect: StartChild, served: Container[str]) -> None:
-    if effect.options.queue is None and effect.invocation.workflow not in served:
-        raise unserved(effect.invocation.workflow)
+async def _start(tx: Transaction, parent: RunRow, effect: StartChild, check_child: CheckChild) -> None:
+    check_child(effect.definition, effect.options.queue)
     child = await lifecycle.start(
         tx, effect.run_id, effect.seed, effect.invocation, effect.options, effect.letter, parent=parent
     )
@@ -185,10 +190,13 @@ async def _renew(tx: Transaction, row: RunRow, renew: Renew, length: int) -> Non
     if details.cancelling:
         await lifecycle.close(tx, row, Ending(Status.CANCELLED))
         return
-    if renew.retry_at is None:
+    if renew.retry_wait is None:
         details.attempt, details.first_attempt_at, row.queued_at = 1, tx.now, tx.now
+        details.waited = details.last_wait = details.not_before = 0
     else:
         details.attempt += 1
+        details.waited, details.last_wait = min(details.waited + renew.retry_wait, NEVER), renew.retry_wait
+        details.not_before = min(tx.now + renew.retry_wait, NEVER)
         for child, ending in await lifecycle.apply_close_policies(tx, row):
             await lifecycle.close(tx, child, ending)
     if tx.keeps_replaced:
@@ -202,11 +210,11 @@ async def _renew(tx: Transaction, row: RunRow, renew: Renew, length: int) -> Non
     row.seed, row.workflow, row.owner = derive(row.seed, "next"), renew.invocation.workflow, None
     details.earlier_turns += length
     details.begun, details.suspended, details.sealed_by = False, 0, None
-    details.not_before, details.deadline = renew.retry_at or 0, renew.deadline
+    details.deadline = renew.deadline
     if renew.queue is not None and renew.queue != row.queue:
         lifecycle.move_line(tx, row)
         row.queue, row.gate, details.admitted, details.queue_named = renew.queue, None, False, True
-    lifecycle.begin_history(tx, row, renew.invocation.arguments)
+    lifecycle.begin_history(tx, row, renew.invocation)
     if not row.halted:
         row.status = Status.PENDING
         lifecycle.enqueue(tx, row)

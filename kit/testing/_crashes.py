@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from .._authoring.context import step_scope
+from .._authoring.step_scope import step_scope
 from .._authoring.steps import Step
 from .._model.errors import UsageError
 from .._store.seam import Database, Unavailable, Work
@@ -45,8 +45,7 @@ class _CrashingSandbox(Sandbox):
     def _count_attempt(self, step: Step) -> None:
         self._last_attempt_began = time.monotonic()
         if scope := step_scope.get():
-            current = scope.current()
-            self.attempts[step.name, current.idempotency_key, current.attempt] += 1
+            self.attempts[step.name, scope.idempotency_key, scope.number] += 1
 
     def _crash_now(self) -> None:
         self.crashed = True

@@ -4,9 +4,10 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from .._authoring.steps import Step, StepCall, is_async, step_of
+from .._authoring.steps import Step, StepCall, step_of
 from .._authoring.workflows import Workflow
 from .._model.errors import UsageError
+from .._model.signatures import is_async
 from .._replay.execution import current_execution
 
 
@@ -28,6 +29,7 @@ def as_step(workflow: Workflow[..., Any]) -> tuple[Workflow[..., Any], Step]:
 
     stand_in: Workflow[..., Any] = Workflow(body, workflow.name, queue=workflow.queue)
     stand_in.signature, stand_in.timeout, stand_in.retry = (workflow.signature, workflow.timeout, workflow.retry)
+    stand_in.original = workflow
     return stand_in, step
 
 
@@ -37,7 +39,9 @@ def adapted(step: Step, mock: object) -> Callable[..., Any]:
         raise UsageError(f"the mock of {step.name} must be a function; for a fixed result use lambda *_: {mock!r}")
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        arguments = step.signature.bind(args, kwargs)
+        arguments = step.by_name(args, kwargs)
+        if "*" in arguments:  # The step's decorators add arguments or take some, so they have no names.
+            return mock(*args, **kwargs)
         given = step.signature.by_position(arguments)
         bound = step.signature.by_position(step.signature.defaults | arguments)
         # A method's mock may leave out `self`, and any mock may leave out what has a default.

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from .._authoring.workflows import Workflow
 from .._engine.history import History
+from .._engine.self_check import check_libraries
 from .._engine.settings import workflows_by_name
 from .._engine.watchdog import Watchdog
 from .._model.errors import PayloadError, RunBlocked, UsageError
@@ -39,6 +40,7 @@ async def replayed(
         raise RunBlocked(f"run {history.run_id!r} does not replay: {damage}")
     if history.workflow not in workflows:
         raise UsageError(f"run {history.run_id!r} is of the workflow {history.workflow!r}; add it to workflows=")
+    check_libraries()
     workflow = workflows[history.workflow]
     execution = Execution(history.run_id, workflow)
     execution.load(Script(history.turns))
@@ -47,7 +49,7 @@ async def replayed(
             while not _watched(execution, watchdog, execution.replay):
                 await asyncio.sleep(0)
             if execution.started_at is None and execution.created is not None:
-                workflow.begin(execution.created.arguments).close()
+                workflow.begin(execution.created).close()
             elif execution.ending is not None and history.ending is not None:
                 _check_ending(workflow, history.ending, execution.ending)
         except (Blocked, PayloadError) as reason:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, datetime
 from typing import Any, Self, TypeVar, Unpack
 
-from .._authoring.context import step_scope
+from .._authoring.step_scope import step_scope
 from .._authoring.steps import Step
 from .._authoring.workflows import Call, Workflow
 from .._engine.engine import Engine, StartArguments

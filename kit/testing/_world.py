@@ -7,10 +7,11 @@ from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from .._authoring.steps import Step, is_async
+from .._authoring.steps import Step
 from .._engine.environment import Cancellable, Environment
 from .._model.records import derive
-from .._model.values.fingerprints import Arguments
+from .._model.signatures import is_async
+from .._model.values.copies import Given
 from .._store.sqlite import MEMORY, OPTIONS, Sqlite
 from .._store.sqlite_sql import Connection
 
@@ -56,12 +57,12 @@ class FakeEnvironment(Environment):
     def call_unhurriedly(self, callback: Callable[[], object]) -> None:
         asyncio.get_running_loop().call_soon(callback)
 
-    def implementation(self, step: Step, arguments: dict[str, Any]) -> tuple[Callable[..., Any], bool]:
-        given = Arguments(arguments, {}, step.receiver).copied()
-        every = step.signature.defaults | given
-        self.calls[step].append(
-            {name: every[name] for name in step.signature.parameters if name in every and name != step.receiver}
-        )
+    def implementation(self, step: Step, given: Given) -> tuple[Callable[..., Any], bool]:
+        given = given.copied()
+        named = step.by_name(given.args, given.kwargs)
+        every = named if "*" in named else step.signature.defaults | named
+        in_order = {name: every[name] for name in step.signature.parameters if name in every} | every
+        self.calls[step].append({name: it for name, it in in_order.items() if name != step.receiver})
         self.on_attempt(step)
         mock = self.mocks.get(step)
         return (step.function, step.is_async) if mock is None else (mock, is_async(mock))

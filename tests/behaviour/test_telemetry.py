@@ -44,7 +44,8 @@ async def test_a_failure_that_nobody_awaits_is_logged_with_its_run(caplog):
         await box.start(failing(), id="one")
     (record,) = caplog.records
     assert (record.levelno, record.run_id) == (logging.ERROR, "one")
-    assert 'raise KeyError("lost")' in record.message
+    assert 'raise KeyError("lost")' in caplog.text
+    assert isinstance(record.exc_info[1], KeyError)
 
 
 async def test_spans_join_the_callers_trace_and_replay_repeats_none(spans):

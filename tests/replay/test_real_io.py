@@ -9,9 +9,9 @@ import anyio
 import pytest
 
 import kit
-from kit.testing import replay
+from kit.testing import Sandbox, replay
 
-from .common import echo, marked_line
+from .common import echo, echoed, marked_line
 
 
 async def reads_a_socket(_):
@@ -90,6 +90,41 @@ async def test_it_is_a_usage_error(body):
         with pytest.raises(kit.UsageError, match=r"move this into a @kit\.step") as caught:
             await run.result(timeout=10)
     assert marked_line(body) in str(caught.value)
+
+
+@pytest.mark.parametrize("body", [reads_a_socket, uses_a_thread, awaits_the_hosts_future, waits_for_the_hosts_future])
+@pytest.mark.parametrize("then", ["returns", "calls a step", "continues as new"])
+async def test_swallowing_the_error_blocks_the_run(body, then):
+    future = asyncio.get_running_loop().create_future()
+
+    @kit.workflow
+    async def flow():
+        await asyncio.gather(body(future), return_exceptions=True)
+        if then == "continues as new":
+            kit.continue_as_new(flow())
+        return then == "calls a step" and await echo("a wrong answer")
+
+    async with Sandbox([flow]) as box:
+        with pytest.raises(kit.RunBlocked, match="caught that error and went on") as caught:
+            await box.run(flow())
+        assert box.calls(echo) == []
+    assert marked_line(body) in str(caught.value)
+
+
+async def test_the_workflow_may_clean_up_after_the_error():
+    @kit.workflow
+    async def flow():
+        try:
+            async with kit.Saga() as saga:
+                saga.on_failure(echo, "undone")
+                await uses_a_thread(None)
+        finally:
+            await echo("cleaned up")
+
+    async with Sandbox([flow]) as box:
+        with pytest.raises(kit.UsageError):
+            await box.run(flow())
+        assert echoed(box) == ["undone", "cleaned up"]
 
 
 async def test_an_event_that_the_host_sets_fails_the_run():

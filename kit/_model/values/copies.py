@@ -9,7 +9,27 @@ from typing import Any
 
 import msgspec
 
+from ..errors import PayloadError
 from .shapes import MODEL_SLOTS, SCALARS, fields_of, is_model
+
+
+class Given(msgspec.Struct, frozen=True, eq=False):
+    """A step's arguments, in the form in which they were given."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    shared: tuple[Any, ...] = ()
+    """The objects among them that the step shares with its caller: a method's `self`, then all that is not data."""
+
+    def copied(self) -> "Given":
+        if not self.kwargs and SCALARS.issuperset(map(type, self.args)):
+            return self
+        copies = {id(it): it for it in self.shared}
+        try:
+            args, kwargs = copy_data(self.args, copies), copy_data(self.kwargs, copies)
+        except RecursionError:
+            raise PayloadError("a step's argument is nested too deeply to copy; flatten it") from None
+        return Given(args, kwargs, tuple([it for key, it in copies.items() if key == id(it) and type(it) is not tuple]))
 
 
 def copy_data(value: Any, copies: dict[int, Any]) -> Any:
@@ -43,5 +63,5 @@ def copy_data(value: Any, copies: dict[int, Any]) -> Any:
         items = [*value, *value.values()] if isinstance(value, dict) else value
         twin = copies[key] = copy.deepcopy(value, {id(item): copy_data(item, copies) for item in items})
     else:
-        return value
+        twin = copies[key] = value
     return twin

@@ -13,8 +13,6 @@ import msgspec
 from msgspec.msgpack import Ext
 
 from .. import limits
-from ..errors import PayloadError
-from .copies import copy_data
 from .shapes import NO_DEFAULT, SCALARS, Field, Refusal, fields_of, is_model
 from .standard import LEAVES
 from .tagged import is_native, too_deep
@@ -48,16 +46,6 @@ class Arguments(msgspec.Struct, eq=False, gc=False):
         digest = _blank.copy()
         digest.update(canonical)
         return digest.digest()
-
-    def copied(self) -> dict[str, Any]:
-        """The values, with the data among them copied and everything else shared."""
-        if self._all_scalar():
-            return self.values
-        copies: dict[int, Any] = {}
-        try:
-            return {name: it if name == self._receiver else copy_data(it, copies) for name, it in self.values.items()}
-        except RecursionError:
-            raise PayloadError("a step's argument is nested too deeply to copy; flatten it") from None
 
     def _all_scalar(self) -> bool:
         for value in self.values.values():  # noqa: SIM110 (a third of the time of `all`)

@@ -18,6 +18,18 @@ def as_cause(trace: str) -> OriginalTraceback:
     return OriginalTraceback(f"\n{trace.rstrip()}")
 
 
+def from_users_frame(error: BaseException) -> BaseException:
+    """`error`, whose traceback now begins where kit called the user's code."""
+    trace = error.__traceback__
+    while (
+        trace
+        and trace.tb_next
+        and ((file := trace.tb_frame.f_code.co_filename).startswith(_KIT) or _THREAD_POOL in file)
+    ):
+        trace = trace.tb_next
+    return error.with_traceback(trace)
+
+
 def describe(error: BaseException) -> str:
     chain = [TracebackException.from_exception(error, lookup_lines=False)]
     for link in chain:
