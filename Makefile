@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-crowded lint bench
 
 demo: $(VENV)/core-installed
 	$(BIN)/python examples/crash_and_resume.py
 
 test: $(VENV)/dev-installed
 	$(BIN)/python -m pytest -n 2
+
+test-crowded: .venv-crowded/installed
+	.venv-crowded/bin/python -m pytest -n 2 tests/crowded tests/behaviour tests/functions tests/test_docs.py
 
 lint: $(VENV)/dev-installed
 	$(BIN)/ruff check .
@@ -33,4 +36,9 @@ $(VENV)/dev-installed: pyproject.toml | $(BIN)/python
 .venv-peers/installed: benchmarks/peers.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/python -m pip install --quiet --requirement $<
+	touch $@
+
+.venv-crowded/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-crowded
+	.venv-crowded/bin/python -m pip install --quiet --editable '.[crowded]'
 	touch $@

@@ -133,7 +133,9 @@ async def test_as_completed_takes_step_calls_in_any_collection(collect):
 
 
 @pytest.mark.parametrize("collect", [iter, set])
-async def test_as_completed_refuses_bare_coroutines_whose_order_is_lost(collect):
+async def test_as_completed_refuses_bare_coroutines_whose_order_is_lost(collect, caplog):
+    caplog.set_level("CRITICAL", "kit")  # A captured record would keep the coroutines until after the test.
+
     async def flow():
         return [await it for it in asyncio.as_completed(collect(map(nap, range(3), range(3))))]
 

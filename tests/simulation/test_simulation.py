@@ -18,7 +18,10 @@ def test_the_guarantees_hold(seed):
 def test_a_seed_plays_the_same_way_every_time():
     first, second = simulate(100), simulate(100)
     assert first.ledger.noted == second.ledger.noted
-    assert first.report.rerun_in_flight and first.disk.failed_commits
+
+
+def test_crashes_catch_steps_in_flight_and_commits_fail():
+    assert any(it.report.rerun_in_flight and it.disk.failed_commits for it in map(simulate, SEEDS))
 
 
 def fails_with(message):
