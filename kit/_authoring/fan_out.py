@@ -4,6 +4,7 @@ import asyncio
 import inspect
 from collections.abc import Coroutine, Iterable
 from functools import partial
+from types import CoroutineType
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypeVar
 
 import msgspec
@@ -121,7 +122,7 @@ class _FanOut:
                 timer.cancel()
             self._stop_all(self._abandon and self._expired)
             for index, call in enumerate(self._calls):
-                if inspect.iscoroutine(call) and index not in self._running:
+                if type(call) is CoroutineType and index not in self._running:
                     call.close()  # If it never started, that was meant, and needs no warning.
         return [self._outcomes.get(index) or self._unfinished(index) for index in range(len(self._calls))]
 

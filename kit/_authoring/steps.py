@@ -4,7 +4,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Coroutine, Generator
-from types import FunctionType, MethodType
+from types import CoroutineType, FunctionType, MethodType
 from typing import Any, ParamSpec, Protocol, TypeAlias, TypeVar, overload
 
 import anyio
@@ -113,6 +113,15 @@ class StepCall(Deferred[Any]):
 
     async def perform(self) -> Any:
         return await self
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type[Any]:
+        return CoroutineType  # Libraries ask `inspect.iscoroutine` whether to await what a function returned.
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("cr_") and name not in ("__name__", "__qualname__"):
+            raise AttributeError(f"this call of a step has no {name!r}; put `await` before it to get its result")
+        return getattr(self.coroutine(), name) if name.startswith("cr_") else self.step.name
 
     def __del__(self) -> None:
         if not self.used and self._execution is not None and self._execution.live:

@@ -68,6 +68,15 @@ async def test_mock_patch_gives_a_mock_that_can_be_awaited(options):
         assert await run_once(flow) == "mocked"
 
 
+async def test_a_library_that_awaits_only_coroutines_awaits_a_step():
+    async def flow():
+        result = count("four")
+        assert inspect.getcoroutinestate(result) == inspect.CORO_CREATED
+        return await result if inspect.iscoroutine(result) else "never ran"
+
+    assert await run_once(flow) == 4
+
+
 async def test_tenacity_above_a_step_retries_it():
     calls = []
 
