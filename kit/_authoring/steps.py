@@ -3,7 +3,7 @@
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Awaitable, Callable, Coroutine, Generator
 from types import CoroutineType, FunctionType, MethodType
 from typing import Any, ParamSpec, Protocol, TypeAlias, TypeVar, overload
 
@@ -105,14 +105,19 @@ class StepCall(Deferred[Any]):
         return execution.issue_step(step.name, fingerprint, step.signature.result, step, given)
 
     def __await__(self) -> Generator[Any, None, Any]:
+        if self._coroutine is not None and self._given is not None:  # It was inspected, which made its coroutine.
+            return self._coroutine.__await__()
+        return self._future().__await__()
+
+    async def perform(self) -> Any:
+        return await self._future()
+
+    def _future(self) -> Awaitable[Any]:
         self.used = True
         execution = current_execution()
         if execution is None:
             raise UsageError(f"this call of {self.step.name}() belongs to a workflow, and only it can await it")
-        return (execution.refuse() if execution.loop.closed else self.issue(execution).future).__await__()
-
-    async def perform(self) -> Any:
-        return await self
+        return execution.refuse() if execution.loop.closed else self.issue(execution).future
 
     @property  # type: ignore[misc]
     def __class__(self) -> type[Any]:
