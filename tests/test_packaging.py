@@ -45,7 +45,8 @@ def test_the_wheel_holds_every_file_of_the_package_and_no_other(wheel):
     with zipfile.ZipFile(wheel) as archive:
         held = {name for name in archive.namelist() if ".dist-info/" not in name}
     files = [path for path in ROOT.glob("kit/**/[!.]*") if path.is_file() and "__pycache__" not in path.parts]
-    assert held == {str(path.relative_to(ROOT)) for path in files}
+    moved = {"kit/testing/plugin.py": "_durable_kit_pytest.py"}
+    assert held == {moved.get(name, name) for name in (str(path.relative_to(ROOT)) for path in files)}
     assert "kit/py.typed" in held
 
 
@@ -57,3 +58,14 @@ def test_it_works_from_a_git_url(tmp_path):
     if not (ROOT / ".git").exists():
         missing("this is not a git checkout")
     check_install(f"git+{ROOT.as_uri()}", tmp_path)
+
+
+@pytest.mark.parametrize("has_its_own_kit", [False, True])
+def test_the_pytest_plugin_leaves_an_unrelated_project_alone(tmp_path, has_its_own_kit):
+    test = "import sys\ndef test_it(pytestconfig):\n"
+    test += "    assert pytestconfig.pluginmanager.has_plugin('kit') and 'kit' not in sys.modules\n"
+    if has_its_own_kit:
+        (tmp_path / "kit.py").write_text("DRUMS = 5")
+        test += "    from kit import DRUMS\n"
+    (tmp_path / "test_it.py").write_text(test)
+    assert "1 passed" in run(sys.executable, "-m", "pytest", cwd=tmp_path)
