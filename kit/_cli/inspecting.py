@@ -114,6 +114,9 @@ async def schedules(db: Database, as_json: AsJson = False) -> None:
     elif found:
         rows = [(it.name, it.workflow, rhythm(it), relative(it.next_at, now), it.last_run or "") for it in found]
         terminal.table(("NAME", "WORKFLOW", "WHEN", "NEXT", "LAST RUN"), rows, crop=False)
+        for it in found:
+            if it.error:
+                terminal.say(terminal.text(f"{it.name}: {it.error}", "red"))
     else:
         terminal.note("No schedules.")
 

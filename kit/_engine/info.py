@@ -8,7 +8,7 @@ from .._model.records import Status
 from .._model.times import SECOND, to_datetime, to_text
 from .._store import engines
 from .._store.rows import Gate, RunRow
-from .._store.schedules import Schedule
+from .._store.schedules import Listing
 from .committer import Committer
 
 
@@ -42,13 +42,16 @@ class ScheduleInfo:
     catch_up: int
     next_at: datetime
     last_run: str | None
+    error: str | None = None
+    """Why it is not ticking."""
 
 
-def schedule_info(it: Schedule) -> ScheduleInfo:
+def schedule_info(listing: Listing) -> ScheduleInfo:
+    it, error = listing
     cron, every, tz = it.calendar.cron, it.calendar.every, it.calendar.tz
     return ScheduleInfo(
         it.name, it.invocation.workflow, cron, every and every / SECOND, tz,
-        it.overlap, it.catch_up, to_datetime(it.next_tick), it.last_run,
+        it.overlap, it.catch_up, to_datetime(it.next_tick), it.last_run, error,
     )  # fmt: skip
 
 

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
+from datetime import UTC, tzinfo
 from itertools import takewhile
 from zoneinfo import ZoneInfo
 
@@ -32,10 +33,15 @@ class Calendar(Record):
         if (cron is None) == (every is None):
             raise UsageError("a schedule takes either cron= or every=")
         calendar = cls(cron and " ".join(str(cron).split()), optional_span(every, "every"), str(tz))
-        try:
-            ZoneInfo(calendar.tz)
-        except (KeyError, ValueError, OSError):
-            raise UsageError(f"unknown time zone {tz!r}; use an IANA name such as 'Europe/Paris'") from None
+        if not _is_known(calendar.tz):
+            raise UsageError(f"unknown time zone {tz!r}; use an IANA name such as 'Europe/Paris'")
+        # cronsim takes a first field of seconds, but then skips and doubles ticks when the clocks change.
+        if len(fields := (calendar.cron or "").split()) == 6:
+            raise UsageError(
+                f"cron expression {cron!r} has six fields, and kit takes five: minute, hour, day, month, weekday. "
+                f"Write {' '.join(fields[1:])!r} if the first is seconds, or {' '.join(fields[:5])!r} if the last is "
+                "one too many. To tick more than once a minute, use every="
+            )
         try:
             never = calendar.after(now) >= NEVER
         except CronSimError as error:
@@ -43,6 +49,11 @@ class Calendar(Record):
         if never:
             raise UsageError(f"the schedule {cron or every!r} would never tick")
         return calendar
+
+    @property
+    def works_here(self) -> bool:
+        """False on a host that lacks its zone. An interval needs none."""
+        return self.cron is None or _is_known(self.tz)
 
     def after(self, moment: int) -> int:
         """The first tick after `moment`, which for an interval is taken to be a tick."""
@@ -65,7 +76,19 @@ class Calendar(Record):
             yield from range(moment + self.every, NEVER, self.every)
             return
         expression = _NICKNAMES.get(str(self.cron).lower(), str(self.cron))
-        for local in CronSim(expression, to_datetime(moment).astimezone(ZoneInfo(self.tz))):
+        for local in CronSim(expression, to_datetime(moment).astimezone(_zone(self.tz))):
             # In the repeated autumn hour cronsim can give an instant that is past.
             if (tick := instant(local)) > moment:
                 yield (moment := tick)
+
+
+def _zone(name: str) -> tzinfo:
+    return UTC if name == "UTC" else ZoneInfo(name)
+
+
+def _is_known(zone_name: str) -> bool:
+    try:
+        _zone(zone_name)
+    except (KeyError, ValueError, OSError):
+        return False
+    return True

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import msgspec
 
@@ -18,6 +18,9 @@ from .transaction import Transaction
 log = logging.getLogger("kit")
 Overlap: TypeAlias = Literal["skip", "buffer", "cancel", "allow"]
 _MISSED_AFTER = 60 * SECOND
+_STRANDED = 0
+"""The `wake_at` of a schedule that came due on a host without its zone. It stays due, for any host that has it."""
+_LOOK_FOR_ZONES_EVERY = 60 * SECOND
 _SAVE = SCHEDULES.upsert()
 
 
@@ -36,6 +39,11 @@ class Schedule(Record):
     """Set while missed ticks take turns, because their runs must not overlap."""
 
 
+class Listing(NamedTuple):
+    schedule: Schedule
+    error: str | None
+
+
 def _readable(found: Rows) -> Iterator[Schedule]:
     """A damaged schedule is left out, so that the others go on and declaring it again repairs it."""
     for name, body in found:
@@ -45,8 +53,18 @@ def _readable(found: Rows) -> Iterator[Schedule]:
             log.error("schedule %r is damaged and will not tick; declare it again with engine.schedule()", name)
 
 
-async def listed(sql: Sql) -> list[Schedule]:
-    return list(_readable(await sql.fetch("SELECT name, schedule FROM kit_schedules ORDER BY name")))
+async def listed(sql: Sql) -> list[Listing]:
+    found = await sql.fetch("SELECT name, schedule, wake_at FROM kit_schedules ORDER BY name")
+    stranded = {name for name, _, wake_at in found if wake_at == _STRANDED}
+    schedules = _readable([(name, body) for name, body, _ in found])
+    return [Listing(it, _why_stranded(it) if it.name in stranded else None) for it in schedules]
+
+
+def _why_stranded(schedule: Schedule) -> str:
+    return (
+        f"it is held up, because an engine lacks the time zone {schedule.calendar.tz!r}; "
+        "upgrade the tzdata package there, or declare the schedule with another tz="
+    )
 
 
 async def next_due(sql: Sql, workflows: list[str]) -> int | None:
@@ -73,13 +91,23 @@ async def remove(tx: Transaction, name: str) -> bool:
 
 async def tick(tx: Transaction, workflows: list[str]) -> int | None:
     """Start the runs that are due. Returns when to look again."""
+    query = "SELECT name, schedule FROM kit_schedules WHERE wake_at = ? AND workflow = ANY(?) ORDER BY name FOR UPDATE"
+    stranded = list(_readable(await tx.fetch(query, _STRANDED, workflows)))
+    rescued = [it for it in stranded if it.calendar.works_here]
     query = """UPDATE kit_schedules SET wake_at = NULL WHERE name IN (
-        SELECT name FROM kit_schedules WHERE wake_at <= ? AND workflow = ANY(?) ORDER BY wake_at LIMIT 100 FOR UPDATE
+        SELECT name FROM kit_schedules WHERE wake_at > ? AND wake_at <= ? AND workflow = ANY(?)
+        ORDER BY wake_at LIMIT 100 FOR UPDATE
     ) RETURNING name, schedule"""
-    for schedule in sorted(_readable(await tx.fetch(query, tx.now, workflows)), key=lambda it: it.name):
-        await _tick(tx, schedule)
+    due = _readable(await tx.fetch(query, _STRANDED, tx.now, workflows))
+    for schedule in sorted([*rescued, *due], key=lambda it: it.name):
+        if schedule.calendar.works_here:
+            await _tick(tx, schedule)
+        else:
+            log.error("schedule %r: %s", schedule.name, _why_stranded(schedule))
+            _save(tx, schedule, _STRANDED)
     await tx.flush()
-    return await next_due(tx.sql, workflows)
+    query = "SELECT min(CASE wake_at WHEN ? THEN ? ELSE wake_at END) FROM kit_schedules WHERE workflow = ANY(?)"
+    return (await tx.fetch(query, _STRANDED, tx.now + _LOOK_FOR_ZONES_EVERY, workflows))[0][0]  # type: ignore[no-any-return]
 
 
 async def _tick(tx: Transaction, schedule: Schedule) -> None:

@@ -1,4 +1,6 @@
 import asyncio
+import subprocess
+import sys
 from contextlib import AsyncExitStack
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
@@ -6,8 +8,10 @@ from zoneinfo import ZoneInfo
 import pytest
 
 import kit
+from kit._model.calendar import Calendar
 
 from ..support import DAY, HOUR, MINUTE
+from ..support.zones import RARE_ZONE, rare_zone_installed
 from .common import echo, statuses
 
 PARIS = ZoneInfo("Europe/Paris")
@@ -103,6 +107,8 @@ async def test_a_schedule_can_be_listed_updated_and_removed(open_box):
         ({"cron": "61 * * * *"}, "minute"),
         ({"cron": "0 0 30 2 *"}, "day-of-month"),
         ({"cron": "@daily", "tz": "Paris"}, "time zone"),
+        ({"cron": "0 30 2 * * *"}, r"six fields.*'30 2 \* \* \*'.*every="),
+        ({"cron": "0 9 * * * *"}, r"six fields.*'0 9 \* \* \*'"),
         ({"every": 0}, "longer than zero"),
         ({}, "either"),
         ({"every": 1, "overlap": "queue"}, "'buffer'"),
@@ -122,3 +128,79 @@ async def test_a_missed_tick_waits_for_a_run_that_the_outage_interrupted(open_bo
         await box.crash(downtime=2 * HOUR + 5 * MINUTE)
         await box.advance(MINUTE)
         assert await minutes(box, began) == [60, 185]
+
+
+async def test_a_stored_expression_with_six_fields_goes_on(open_box, monkeypatch):
+    async with open_box([echo]) as box:
+        began = box.now
+        with monkeypatch.context() as patch:  # As kit 0.1.0 stored it.
+            patch.setattr(Calendar, "checked", lambda cron, every, tz, now: Calendar(cron, every, tz))
+            await box.engine.schedule("s", echo("x"), cron="30 * * * * *")
+        await box.crash()
+        await box.advance(2 * MINUTE)
+        assert await minutes(box, began) == [0.5, 1.5]
+
+
+@pytest.mark.parametrize("restart", [False, True])
+async def test_a_missing_zone_holds_up_only_its_schedule_until_it_is_installed(open_box, caplog, restart):
+    async with open_box([echo]) as box:
+        with rare_zone_installed():
+            await box.engine.schedule("zoned", echo("z"), cron="@hourly", tz=RARE_ZONE)
+            await box.engine.schedule("interval", echo("i"), every=HOUR, tz=RARE_ZONE)
+        await box.advance(3 * HOUR + 10 * MINUTE)
+        assert [len(await starts(box, name)) for name in ("interval", "zoned")] == [3, 0]
+        interval, zoned = await box.engine.schedules()
+        assert interval.error is None and RARE_ZONE in zoned.error
+        (logged,) = caplog.records
+        assert logged.levelname == "ERROR" and "'zoned'" in logged.message and RARE_ZONE in logged.message
+
+        with rare_zone_installed():
+            await (box.crash() if restart else box.advance(MINUTE))
+            await box.advance(0)
+            assert len(await starts(box, "zoned")) == 1
+            await box.advance(HOUR)
+            assert len(await starts(box, "zoned")) == 2
+            assert [it.error for it in await box.engine.schedules()] == [None, None]
+
+
+async def test_many_schedules_without_their_zone_do_not_crowd_out_the_rest(open_box):
+    async with open_box([echo]) as box:
+        with rare_zone_installed():
+            for n in range(120):
+                await box.engine.schedule(f"zoned {n}", echo("z"), cron="* * * * *", tz=RARE_ZONE)
+        await box.engine.schedule("plain", echo("p"), every=2 * MINUTE)
+        await box.advance(4 * MINUTE)
+        assert len(await starts(box)) == 2
+
+
+WITHOUT_ZONE_FILES = """
+import asyncio, sys, zoneinfo
+zoneinfo.reset_tzpath([])
+{preparation}
+import kit.testing
+
+@kit.workflow
+async def noop() -> None: ...
+
+async def main():
+    async with kit.testing.Sandbox([noop]) as box:
+        await box.engine.schedule("s", noop(), {timing})
+        await box.advance(60)
+        assert len(await box.engine.list()) == 1
+
+asyncio.run(main())
+"""
+
+
+@pytest.mark.parametrize(
+    ("preparation", "timing"),
+    [
+        ("", "cron='* * * * *', tz='US/Eastern'"),
+        ("sys.modules['tzdata'] = None", "cron='* * * * *'"),
+        ("sys.modules['tzdata'] = None", "every=60"),
+    ],
+)
+def test_a_host_without_zone_files(preparation, timing):
+    subprocess.run(
+        [sys.executable, "-c", WITHOUT_ZONE_FILES.format(preparation=preparation, timing=timing)], check=True
+    )

@@ -10,6 +10,7 @@ import pytest
 import kit
 from kit.testing import replay
 
+from ..support.zones import RARE_ZONE, strand_a_schedule
 from . import shop
 
 
@@ -130,6 +131,14 @@ async def test_an_export_replays(engine, command, tmp_path):
     await replay("saved.json", shop.workflows)
     with pytest.raises(kit.RunBlocked):
         await replay("saved.json", [shop.order_that_refunds_first])
+
+
+async def test_a_schedule_whose_zone_is_missing_says_so(database, command):
+    await strand_a_schedule(database, shop.echo(1))
+    assert f"nightly: it is held up, because an engine lacks the time zone '{RARE_ZONE}'" in (
+        (await command("schedules", "--db", database)).out
+    )
+    assert RARE_ZONE in (await command("schedules", "--db", database, "--json")).json[0]["error"]
 
 
 async def test_schedules_and_queues(engine, command):

@@ -9,6 +9,7 @@ from starlette.responses import RedirectResponse
 import kit
 from kit.ui import dashboard
 from tests.cli import shop
+from tests.support.zones import strand_a_schedule
 
 from .conftest import PREFIX
 
@@ -122,3 +123,9 @@ async def test_long_lists_and_timelines_come_in_pages(engine, client, monkeypatc
     assert await found(r'<details data-key="(\d)', "/run?id=a") == ["2", "3"]
     assert await found(r'before=(\d)">Earlier', "/run?id=a") == ["2"]
     assert await found(r'<details data-key="(\d)', "/run?id=a&before=2") == ["0", "1"]
+
+
+async def test_a_schedule_whose_zone_is_missing_says_so(sqlite_path):
+    await strand_a_schedule(sqlite_path, shop.echo(1))
+    async with kit.Engine(sqlite_path) as engine, client_of(dashboard(engine, authorize=lambda _: True)) as client:
+        assert "an engine lacks the time zone" in (await client.get("/schedules")).text
