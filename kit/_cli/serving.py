@@ -7,6 +7,8 @@ import logging
 import secrets
 import signal
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated
 
 import typer
@@ -62,20 +64,29 @@ async def ui(
 
 
 async def _work(engine: Engine) -> None:
-    stop = _stop_event()
-    async with engine:
-        terminal.note(f"Serving {', '.join(admin.workflows(engine))} on {admin.label(engine)}.")
-        await stop.wait()
-        terminal.note("Stopping when the running steps have finished. Signal again to stop now.")
+    with _stop_event() as stop:
+        async with engine:
+            terminal.note(f"Serving {', '.join(admin.workflows(engine))} on {admin.label(engine)}.")
+            await stop.wait()
+            terminal.note("Stopping when the running steps have finished. Signal again to stop now.")
 
 
-def _stop_event() -> asyncio.Event:
+@contextmanager
+def _stop_event() -> Iterator[asyncio.Event]:
     """Set by the first SIGTERM or SIGINT. A second one cancels the calling task."""
-    stop, task = asyncio.Event(), asyncio.current_task()
+    stop, task, loop = asyncio.Event(), asyncio.current_task(), asyncio.get_running_loop()
     assert task is not None
-    for number in _STOP_SIGNALS:
-        task.get_loop().add_signal_handler(number, lambda: task.cancel() if stop.is_set() else stop.set())
-    return stop
+
+    def on_signal(*_: object) -> None:
+        loop.call_soon_threadsafe(lambda: task.cancel() if stop.is_set() else stop.set())
+
+    # Not the loop's add_signal_handler, which Windows lacks.
+    replaced = {number: signal.signal(number, on_signal) for number in _STOP_SIGNALS}
+    try:
+        yield stop
+    finally:
+        for number, handler in replaced.items():
+            signal.signal(number, handler)
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -19,7 +19,7 @@ from ..ui._text import inert, jsonable
 out = Console(soft_wrap=True)
 err = Console(soft_wrap=True, stderr=True)
 
-_PASSWORD = re.compile(r"(:/+[^:/\s]*:).*(?=@)|(password\s*=\s*)(?:'.*'|\S+)", re.IGNORECASE)
+_PASSWORD = re.compile(r"(:/+[^:/\s]*:).*(?=@)|((?:password|pwd)\s*=\s*)(?:'.*'|\S+)", re.IGNORECASE)
 _COLOURS = {
     Status.RUNNING: "blue",
     Status.WAITING: "cyan",

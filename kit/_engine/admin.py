@@ -1,7 +1,6 @@
 """What the command line and the dashboard need beyond the public API. None of it needs the runs' code."""
 
 import copy
-import os
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from datetime import datetime
@@ -21,6 +20,7 @@ from .._model.values.codec import json_payload, plain
 from .._model.values.fingerprints import Arguments
 from .._store import copying, lifecycle, reads, repairs
 from .._store.databases import database_at
+from .._store.locations import Location
 from .._store.rows import RunRow
 from .._store.seam import Sql
 from .._store.sqlite import Sqlite
@@ -40,14 +40,14 @@ class QueueInfo(msgspec.Struct, frozen=True):
     queued: int
 
 
-def moved(engine: Engine, database: str | os.PathLike[str], create: bool) -> Engine:
+def moved(engine: Engine, database: Location, create: bool) -> Engine:
     """A copy of an unopened engine, on another database."""
     twin = copy.copy(engine)
     twin._point_at(database, create)
     return twin
 
 
-def client(database: str | os.PathLike[str], create: bool = False) -> Engine:
+def client(database: Location, create: bool = False) -> Engine:
     """An engine that runs and prunes nothing. Without `create`, a mistyped path is an error."""
     return moved(Engine(database), database, create)
 
@@ -137,7 +137,7 @@ async def prune(engine: Engine, older_than: Duration) -> int:
     return total
 
 
-async def copy_database(source: str | os.PathLike[str], target: str) -> int:
+async def copy_database(source: Location, target: Location) -> int:
     """Copy a stopped SQLite database, open runs included, into an empty PostgreSQL one.
 
     Returns the number of runs. The source is left as it is; do not start engines on both.

@@ -19,6 +19,7 @@ from .._model.records import Status
 from .._model.times import Duration, span
 from .._store import reads, schedules, turns
 from .._store.databases import database_at
+from .._store.locations import Location
 from .._store.seam import Durability
 from .environment import Environment
 from .info import RunInfo, ScheduleInfo, run_infos, schedule_info
@@ -49,7 +50,7 @@ class Engine:
 
     def __init__(
         self,
-        database: str | os.PathLike[str],
+        database: Location,
         workflows: Iterable[object] = (),
         *,
         resources: Iterable[object] = (),
@@ -192,7 +193,7 @@ class Engine:
     def __repr__(self) -> str:
         return f"<engine on {self._label}>"
 
-    def _point_at(self, location: str | os.PathLike[str], create: bool) -> None:
+    def _point_at(self, location: Location, create: bool) -> None:
         self._location = location
         self._new_database = partial(database_at, location, self._settings.durability, self._settings.lease, create)
         self._label = self._new_database().label

@@ -56,7 +56,7 @@ def schedule_info(listing: Listing) -> ScheduleInfo:
 
 
 async def live_engines(committer: Committer) -> list[engines.Serves]:
-    peers = [peer for peer in await committer.read(engines.peers) if not peer.expired]
+    peers = [peer for peer in await committer.read(engines.peers) if peer.time_left >= 0]
     dead = await committer.patiently(partial(committer.database.dead, [peer.id for peer in peers]))
     return [peer.serves for peer in peers if peer.id not in dead]
 

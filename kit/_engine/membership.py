@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+import msgspec
+
 from .._model.times import SECOND
 from .._store import engines
 from .._store.transaction import Changes
@@ -21,8 +23,10 @@ class Membership:
         self.id = secrets.randbits(62) + 1
         self.has_peers = False
         self._committer = committer
-        self._serves = serves
+        self._serves = msgspec.structs.replace(serves, lease=lease)
         self._lease = lease
+        self._deadlines: dict[tuple[int, int], float] = {}
+        """For the latest renewal of each peer, when it runs out on this process's clock."""
         self._expired: set[int] = set()
         self._safe_until = 0.0
         self._renewal: asyncio.Event | None = None
@@ -34,9 +38,9 @@ class Membership:
         return time.monotonic() > self._safe_until
 
     async def join(self) -> None:
-        await self._committer.database.hold(self.id)
+        await self._hold_lock()
         self._safe_until = time.monotonic() + self._lease / SECOND
-        await self._committer.write(partial(engines.join, engine=self.id, lease=self._lease, serves=self._serves))
+        await self._committer.write(partial(engines.join, engine=self.id, serves=self._serves))
         await self._check_peers()
 
     async def renew_for_ever(self) -> None:
@@ -48,7 +52,7 @@ class Membership:
         """If the engine had been given up, `on_rejoin` is called before anything else hears of the commit."""
         if self._renewal is None:
             self._renewal = asyncio.Event()
-            work = partial(engines.renew, engine=self.id, lease=self._lease, serves=self._serves)
+            work = partial(engines.renew, engine=self.id, serves=self._serves)
             self._committer.submit(Job(work, done=partial(self._renewed, self._renewal, time.monotonic())))
         await self._renewal.wait()
 
@@ -60,7 +64,11 @@ class Membership:
             await asyncio.sleep(_PEER_INTERVAL)
             changed.clear()
             if not await self._check_peers():
+                await self._hold_lock()  # Losing it may be why this engine was taken for dead.
                 await self.renew()
+
+    async def _hold_lock(self) -> None:
+        await self._committer.patiently(partial(self._committer.database.hold, self.id))
 
     def _renewed(self, renewal: asyncio.Event, asked_at: float, was_registered: bool, _: Changes) -> None:
         self._renewal, self._safe_until = None, asked_at + self._lease / SECOND
@@ -79,11 +87,17 @@ class Membership:
             await committer.write(partial(engines.bury, engine=engine))
         # While the database is out of reach nobody can renew, so a lease counts as lost only if this
         # engine could write, promptly, a moment before.
-        expired = {peer.id for peer in peers if peer.expired and peer.id not in dead}
-        for engine in expired & self._expired:
-            await committer.write(partial(engines.expire, engine=engine))
+        expired = {peer.id: peer for peer in self._overdue(peers) if peer.id not in dead}
+        for engine in expired.keys() & self._expired:
+            await committer.write(partial(engines.expire, peer=expired[engine]))
         if expired:
             await self.renew()
-        self._expired = expired if time.monotonic() - began < _PEER_INTERVAL * 3 else set()
+        self._expired = set(expired) if time.monotonic() - began < _PEER_INTERVAL * 3 else set()
         self.has_peers = len(peers) > len(dead)
         return len(found) > len(peers)
+
+    def _overdue(self, peers: list[engines.Peer]) -> list[engines.Peer]:
+        """Those that this engine has seen go a whole lease without renewing, which takes no shared clock."""
+        now, known = time.monotonic(), self._deadlines
+        self._deadlines = {it.renewal: known.get(it.renewal, now + it.lease / SECOND) for it in peers}
+        return [it for it in peers if self._deadlines[it.renewal] < now]

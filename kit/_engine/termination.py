@@ -63,4 +63,5 @@ def _forget_parents_engines() -> None:
     _stand_down()
 
 
-os.register_at_fork(after_in_child=_forget_parents_engines)
+if hasattr(os, "register_at_fork"):  # Windows cannot fork.
+    os.register_at_fork(after_in_child=_forget_parents_engines)

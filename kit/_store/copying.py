@@ -3,10 +3,10 @@
 from functools import partial
 from typing import Any
 
-from .._model.errors import UsageError
+from .._model.errors import StorageError, UsageError
 from . import engines
 from .schema import RUNS, TABLES, Table
-from .seam import Database, Rows, Sql
+from .seam import Database, ReadOnly, Rows, Sql
 
 _PAGE_ROWS = 2000
 _PAGE_BYTES = 32 * 1024 * 1024
@@ -36,7 +36,10 @@ async def copy(source: Database, target: Database) -> int:
         return int((await sql.fetch(f"SELECT count(*) FROM {RUNS.name}"))[0][0])
 
     await check_stopped()
-    return await target.transact(fill)
+    try:
+        return await target.transact(fill)
+    except ReadOnly as refusal:
+        raise StorageError(f"cannot copy to {target.label}: {refusal}") from None
 
 
 async def _data_version(sql: Sql) -> Rows:

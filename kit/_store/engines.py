@@ -19,18 +19,31 @@ _REGISTER = ENGINES.upsert()
 class Serves(Record):
     workflows: list[str]
     queues: list[str]
+    lease: int = 0
 
 
 class Peer(msgspec.Struct):
     id: int
-    expired: bool
     serves: Serves
+    expires_at: int
+    time_left: int
+    """Of its lease, by a clock that can jump. It informs people, and must not cost an engine its runs."""
+
+    @property
+    def renewal(self) -> tuple[int, int]:
+        """Differs for each renewal of each engine."""
+        return self.id, self.expires_at
+
+    @property
+    def lease(self) -> int:
+        """A row that is damaged, or that kit 0.1.0 wrote, does not say how long it is."""
+        return self.serves.lease or self.time_left
 
 
 async def peers(sql: Sql) -> list[Peer]:
     found = await sql.fetch("SELECT id, expires_at, serves FROM kit_engines")
-    now = await sql.steady_time() if found else 0
-    return [Peer(id, expires_at < now, _decoded(serves)) for id, expires_at, serves in found]
+    now = await sql.shared_time() if found else 0
+    return [Peer(id, _decoded(serves), expires_at, expires_at - now) for id, expires_at, serves in found]
 
 
 def _decoded(serves: bytes) -> Serves:
@@ -40,19 +53,22 @@ def _decoded(serves: bytes) -> Serves:
         return Serves([], [])
 
 
-async def renew(tx: Transaction, engine: int, lease: int, serves: Serves) -> bool:
+async def renew(tx: Transaction, engine: int, serves: Serves) -> bool:
     """Returns whether the engine was still registered. If not, it has lost every run that it owned."""
-    registered = await tx.fetch("SELECT 1 FROM kit_engines WHERE id = ? FOR KEY SHARE", engine)
-    tx.write(_REGISTER, engine, await tx.sql.steady_time() + lease, encode(serves))
+    registered = await tx.fetch("SELECT expires_at FROM kit_engines WHERE id = ? FOR KEY SHARE", engine)
+    expires_at = await tx.sql.shared_time() + serves.lease
+    if registered and registered[0][0] == expires_at:  # Peers must see a change, even if the clock stands still.
+        expires_at += 1
+    tx.write(_REGISTER, engine, expires_at, encode(serves))
     if not registered:
         await tx.flush()
         tx.sql.announce()
     return bool(registered)
 
 
-async def join(tx: Transaction, engine: int, lease: int, serves: Serves) -> None:
+async def join(tx: Transaction, engine: int, serves: Serves) -> None:
     """Register the engine, and give runs that their code blocked another try with its code."""
-    await renew(tx, engine, lease, serves)
+    await renew(tx, engine, serves)
     condition = "status = 'blocked' AND workflow = ANY(?) AND queue = ANY(?) ORDER BY id FOR UPDATE"
     for row in await tx.select(condition, serves.workflows, serves.queues):
         if row.details.blocked_by_code:
@@ -64,11 +80,10 @@ async def retire(tx: Transaction, engine: int) -> None:
     await _release(tx, engine)
 
 
-async def expire(tx: Transaction, engine: int) -> None:
-    """Release a frozen engine's runs, unless it has renewed its lease meanwhile."""
-    lease = await tx.fetch("SELECT expires_at FROM kit_engines WHERE id = ? FOR UPDATE", engine)
-    if lease and lease[0][0] < await tx.sql.steady_time():
-        await _release(tx, engine)
+async def expire(tx: Transaction, peer: Peer) -> None:
+    """Release a frozen engine's runs, unless it has renewed its lease since it was seen."""
+    if await tx.fetch("SELECT 1 FROM kit_engines WHERE id = ? AND expires_at = ? FOR UPDATE", peer.id, peer.expires_at):
+        await _release(tx, peer.id)
 
 
 async def bury(tx: Transaction, engine: int) -> None:

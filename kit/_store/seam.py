@@ -20,6 +20,10 @@ class Unavailable(Exception):
     """A fault that may pass, such as a busy or full disk or a lost connection. Nothing was committed."""
 
 
+class ReadOnly(Exception):
+    """A write to a database that was opened for reading only. Reads go on working."""
+
+
 class Bulk(NamedTuple):
     """A write of many rows: an insert, with what to do on a conflict, or a delete by `columns`."""
 
@@ -47,8 +51,8 @@ class Sql(Protocol):
     async def lock(self, name: str) -> None:
         """Keep out other transactions that lock `name`, until this one ends."""
 
-    async def steady_time(self) -> int:
-        """The time for leases, on a clock that all engines share."""
+    async def shared_time(self) -> int:
+        """The wall clock of the database's host. All engines see the same one, but it can jump."""
 
     def memo(self) -> dict[str, Any]:
         """A dict for the transaction's use, kept for as long as nothing but this connection's commits happen."""
@@ -75,7 +79,7 @@ class Database(Protocol):
         """Run `work`, which only reads. With `snapshot`, all its queries see the same state."""
 
     async def hold(self, engine: int) -> None:
-        """Take a lock that shows the engine to be alive, and that its death releases."""
+        """Take a lock that shows the engine to be alive, and that its death releases. May be repeated."""
 
     async def release(self, engine: int) -> None: ...
 

@@ -7,7 +7,7 @@ import stat
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -16,12 +16,12 @@ import anyio
 
 from .._model.errors import StorageError, UsageError
 from . import locks, schema
+from .locations import MEMORY, why_not_a_path
 from .seam import Durability, Unavailable, Work
 from .sqlite_sql import Connection, Job
 
 T = TypeVar("T")
 
-MEMORY = ":memory:"
 OPTIONS: dict[str, Any] = {
     "factory": Connection,
     "isolation_level": None,
@@ -54,8 +54,8 @@ class Sqlite:
         self._mode = 0o600
         self._writer: aiosqlite.Connection | None = None
         self._reader: aiosqlite.Connection | None = None
-        self._write_lock: locks.FileLock | None = None
-        self._held: dict[int, locks.FileLock | None] = {}
+        self._write_lock: locks.WriteLock | None = None
+        self._held: dict[int, locks.LifeLock | None] = {}
         self._writer_in_use = threading.Lock()
         self._closing = threading.Event()
 
@@ -96,28 +96,27 @@ class Sqlite:
         return await self._call(self._reader or self._writer, lambda it: it.run(work, "BEGIN" if snapshot else None))
 
     async def hold(self, engine: int) -> None:
-        self._held[engine] = None
+        self._held.setdefault(engine, None)
         if self._path != MEMORY:
             try:
-                # Left by engines that were killed while they were not registered.
-                await self._call(self._reader, lambda _: locks.clear_all_abandoned(f"{self._path}-engine-"))
-                self._held[engine] = locks.hold_new(self._lock_of(engine), self._mode)
+                await self._call(self._writer, lambda _: self._make_life_lock(engine))
             except OSError as error:
                 raise StorageError(f"cannot open {self.label}: {error}") from None
 
     async def release(self, engine: int) -> None:
         if lock := self._held.pop(engine, None):
             lock.close()
-            locks.clear_if_abandoned(lock.path)
 
     async def dead(self, engines: list[int]) -> list[int]:
         others = [engine for engine in engines if engine not in self._held]
         try:
             return [it for it in others if self._path == MEMORY or locks.clear_if_abandoned(self._lock_of(it))]
-        except OSError as error:
+        except (OSError, sqlite3.Error) as error:
             raise Unavailable(str(error)) from error
 
     async def backup(self, path: str) -> None:
+        if reason := why_not_a_path(path):
+            raise UsageError(f"cannot back up to this: {reason}. Give the path of a new file")
         try:
             if self._path == MEMORY:
                 await self._call(self._writer, partial(_copy_to, path))
@@ -127,6 +126,13 @@ class Sqlite:
             raise UsageError(f"{path} exists; back up to a new path") from None
         except (OSError, sqlite3.Error, Unavailable) as error:
             raise StorageError(f"cannot back up to {path}: {error}") from None
+
+    def _make_life_lock(self, engine: int) -> None:
+        with self._writing():
+            if earlier := self._held.get(engine):
+                earlier.close()
+            locks.sweep(f"{self._path}-engine-")  # Left by engines that were killed while they were not registered.
+            self._held[engine] = locks.LifeLock(self._lock_of(engine), self._mode)
 
     def _copy_file_to(self, path: str) -> None:
         with closing(sqlite3.connect(self._path)) as source:
@@ -155,14 +161,9 @@ class Sqlite:
     def _writing(self) -> Iterator[None]:
         # Before 3.51.3, SQLite can lose commits when one connection writes while another checkpoints
         # (sqlite.org/wal.html, "The WAL-Reset Bug"). Checkpoints happen inside commits, so this rules it out.
-        if self._write_lock is not None:
-            self._write_lock.acquire(_LOCK_PATIENCE)
-        try:
-            with self._writer_in_use:
-                yield
-        finally:
-            if self._write_lock is not None:
-                self._write_lock.release()
+        turn = nullcontext() if self._write_lock is None else self._write_lock.turn(_LOCK_PATIENCE)
+        with turn, self._writer_in_use:
+            yield
 
     def _prepare_files(self) -> None:
         if self._path == MEMORY:
@@ -195,7 +196,7 @@ class Sqlite:
         if not version and not self._create:
             raise StorageError(f"{self.label} holds no kit data; check the path")
         if self._path != MEMORY and self._write_lock is None:
-            self._write_lock = locks.FileLock(f"{self._path}-lock", self._mode)
+            self._write_lock = locks.WriteLock(f"{self._path}-lock", self._mode)
         connection.execute(f"PRAGMA synchronous = {'FULL' if self._durability == 'full' else 'NORMAL'}")
         connection.execute(f"PRAGMA fullfsync = {int(self._durability == 'full')}")
         connection.execute("PRAGMA journal_size_limit = 8000000").fetchall()

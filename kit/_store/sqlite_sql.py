@@ -89,9 +89,8 @@ class Connection(sqlite3.Connection):
     async def lock(self, name: str) -> None:
         """A write transaction already has the whole database."""
 
-    async def steady_time(self) -> int:
-        # The same in every process of a host, and unmoved by clock changes and by sleep.
-        return time.monotonic_ns() // 1000
+    async def shared_time(self) -> int:
+        return time.time_ns() // 1000
 
     def memo(self) -> dict[str, Any]:
         if (version := _execute(self, "PRAGMA data_version").fetchall()) != self._memo_version:

@@ -11,7 +11,8 @@ from .._authoring.steps import Step, is_async
 from .._engine.environment import Cancellable, Environment
 from .._model.records import derive
 from .._model.values.fingerprints import Arguments
-from .._store.sqlite import MEMORY, OPTIONS, Sqlite
+from .._store.locations import MEMORY
+from .._store.sqlite import OPTIONS, Sqlite
 from .._store.sqlite_sql import Connection
 
 T = TypeVar("T")

@@ -79,9 +79,12 @@ async def test_the_password_is_never_printed(command, postgres_url, sqlite_path)
     for arguments in (
         ["list", "--db", postgres_url],
         ["list", "--db", postgres_url.replace("kit:", "stranger:")],
-        ["list", "--db", postgres_url.replace("postgresql:", "postgresql+asyncpg:")],
+        ["list", "--db", postgres_url.replace("postgresql:", "mysql:")],
         ["list", "--db", f"host=127.0.0.1 user=kit password={PASSWORD}"],
         ["prune", "--older-than", "1d", "--db", f"host=127.0.0.1 password='two {PASSWORD}'"],
+        ["list", "--db", f"Host=127.0.0.1;Password={PASSWORD}"],
+        ["list", "--db", sqlite_path, f"Server=127.0.0.1;Pwd={PASSWORD}"],
+        ["backup", "--db", sqlite_path, f"host=127.0.0.1 password={PASSWORD}"],
         ["list", "--db", sqlite_path, postgres_url],
         ["show", "--db", sqlite_path, postgres_url],
         ["backup", "--db", sqlite_path, postgres_url],

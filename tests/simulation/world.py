@@ -12,8 +12,9 @@ from unittest import mock
 import kit
 from kit._engine.environment import Environment
 from kit._engine.session import Session
+from kit._store.locations import MEMORY
 from kit._store.seam import Unavailable
-from kit._store.sqlite import MEMORY, OPTIONS, Sqlite
+from kit._store.sqlite import OPTIONS, Sqlite
 
 _EPOCH = 1_900_000_000
 _ONE_PASS = 0.00002

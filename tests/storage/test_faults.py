@@ -1,7 +1,6 @@
 """A fault that may pass pauses work. One that will not is told to everyone at once."""
 
 import asyncio
-import fcntl
 import logging
 import os
 import resource
@@ -13,7 +12,7 @@ import kit
 from kit._engine import committer
 
 from ..support.ledger import eventually
-from ..support.sql import is_postgres, outside_connection, query
+from ..support.sql import is_postgres, outside_connection, query, writers_turn
 from ..support.workflows import collect, job, number, reaches, steps_of, worker
 
 
@@ -94,8 +93,7 @@ async def test_another_connection_holds_the_write_lock(database, ledger):
 
 @asynccontextmanager
 async def sidecar_locked(path):
-    with open(f"{path}-lock") as file:
-        await asyncio.to_thread(fcntl.flock, file, fcntl.LOCK_EX)
+    with writers_turn(path):
         yield
 
 

@@ -8,6 +8,7 @@ import pytest
 
 import kit
 
+from ..support.ledger import eventually
 from ..support.sql import query
 from ..support.workflows import collect, job, number, serve, worker
 
@@ -16,17 +17,18 @@ def modes(folder):
     return {path.name.rstrip("0123456789abcdef"): stat.S_IMODE(path.stat().st_mode) for path in folder.glob("x.sql*")}
 
 
-@pytest.fixture
-def no_umask():
-    before = os.umask(0)
+@pytest.fixture(params=[0, 0o022])
+def any_umask(request):
+    before = os.umask(request.param)
     yield
     os.umask(before)
 
 
 @pytest.mark.parametrize("given", [None, 0o660])
-async def test_new_files_are_private_unless_the_database_is_shared(tmp_path, ledger, no_umask, given):
+async def test_new_files_are_private_unless_the_database_is_shared(tmp_path, ledger, any_umask, given):
     if given:
-        (tmp_path / "x.sql").touch(given)
+        (tmp_path / "x.sql").touch()
+        (tmp_path / "x.sql").chmod(given)
     async with worker(str(tmp_path / "x.sql"), ledger) as engine:
         await engine.run(job())
         names = [f"x.sql{suffix}" for suffix in ("", "-wal", "-shm", "-lock", "-engine-")]
@@ -45,7 +47,15 @@ async def test_dead_engines_leave_no_lock_files(sqlite_path, tmp_path, ledger, s
     assert not list(tmp_path.glob("*-engine-*"))
 
 
-async def test_a_backup_of_a_busy_database_is_consistent_and_resumes(sqlite_path, tmp_path, ledger, no_umask):
+async def test_an_engine_whose_lock_file_is_deleted_makes_another(sqlite_path, tmp_path, ledger):
+    async with worker(sqlite_path, ledger):
+        (lock_file,) = tmp_path.glob("*-engine-*")
+        lock_file.unlink()
+        async with worker(sqlite_path, ledger):  # It takes the first for dead.
+            await eventually(lock_file.exists, seconds=10)
+
+
+async def test_a_backup_of_a_busy_database_is_consistent_and_resumes(sqlite_path, tmp_path, ledger, any_umask):
     copy, acknowledged = str(tmp_path / "x.sql"), []
 
     async def keep_busy():

@@ -1,6 +1,7 @@
 """Opening a database: the first time, in a race, in another format, and when it is no database at all."""
 
 import asyncio
+import multiprocessing
 import os
 import signal
 import sqlite3
@@ -15,7 +16,7 @@ import kit
 from kit._store import schema
 
 from ..support.ledger import eventually
-from ..support.sql import is_postgres, query
+from ..support.sql import is_postgres, outside_connection, query
 from ..support.workflows import job, worker
 
 PROCESSES = 8
@@ -118,8 +119,10 @@ async def test_a_folder(tmp_path):
 async def open_read_only_places(database, _):
     async with kit.Engine(database):
         pass
-    os.chmod(database, 0o444)
     folder = Path(database).parent
+    os.chmod(f"{database}-lock", 0o444)
+    await refused(database, "app.db-lock is read-only", folder)
+    os.chmod(database, 0o444)
     await refused(database, "the file is read-only", folder)
     folder.chmod(0o555)
     try:
@@ -159,6 +162,40 @@ async def test_an_engine_refuses_to_be_used_after_fork(database, ledger, spawn):
     assert "opened before fork()" in ledger.entries("refused")[0][0]
 
 
+def is_being_written(path):
+    with closing(sqlite3.connect(f"{path}-lock", timeout=0)) as connection:
+        try:
+            connection.execute("BEGIN IMMEDIATE")
+        except sqlite3.OperationalError:
+            return True
+    return False
+
+
+async def start_one(database):
+    async with kit.Engine(database) as engine:
+        await engine.start(job(), id="child's")
+
+
+async def fork_during_a_write(database, ledger):
+    async with kit.Engine(database) as engine:
+        writing = asyncio.create_task(engine.start(job()))
+        await eventually(lambda: is_being_written(database))
+        multiprocessing.get_context("fork").Process(
+            target=lambda: asyncio.run(start_one(database)), daemon=True
+        ).start()
+        ledger.note("forked")
+        await writing
+        await eventually(lambda: query(database, "SELECT 1 FROM kit_runs WHERE id = ?", "child's"), seconds=10)
+
+
+async def test_a_child_that_is_forked_during_a_write_can_write(sqlite_path, ledger, spawn):
+    async with kit.Engine(sqlite_path), outside_connection(sqlite_path) as execute:
+        await execute("BEGIN IMMEDIATE")  # Draws the parent's write out.
+        parent = spawn(fork_during_a_write, sqlite_path)
+        await ledger.shows("forked")
+    await parent.succeeds()
+
+
 async def fork_a_survivor(database, ledger):
     # A child inherits the connections to a server, so there only the lease shows that its parent is dead.
     async with worker(database, ledger, lease=1 if is_postgres(database) else 3600) as engine:
@@ -189,10 +226,3 @@ async def test_the_applications_own_tables_are_left_alone(sqlite_path, ledger):
     async with worker(sqlite_path, ledger) as engine:
         await engine.run(job())
     assert await query(sqlite_path, "SELECT km, user_version FROM runs, pragma_user_version") == [(42, 7)]
-
-
-@pytest.mark.parametrize("address", ["", None, "sqlite:///app.db", "host=db password=hunter2", "postgres:hunter2"])
-def test_an_address_that_is_neither_a_path_nor_a_postgresql_url(address):
-    with pytest.raises(kit.UsageError, match="postgresql://") as caught:
-        kit.Engine(address)
-    assert "hunter2" not in str(caught.value)

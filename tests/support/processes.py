@@ -1,7 +1,6 @@
 """Real processes, each running one `async def` of the tests."""
 
 import asyncio
-import fcntl
 import importlib
 import json
 import os
@@ -12,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 
 from . import ROOT
 from .ledger import Ledger, eventually
-from .sql import is_postgres
+from .sql import is_postgres, writers_turn
 
 
 class Process:
@@ -51,7 +50,7 @@ class Process:
         """SIGSTOP, between two SQLite transactions: inside one, it would hold up every other writer."""
         with ExitStack() as stack:
             if not is_postgres(self._database):
-                fcntl.flock(stack.enter_context(open(f"{self._database}-lock")), fcntl.LOCK_EX)
+                stack.enter_context(writers_turn(self._database))
             self.signal(signal.SIGSTOP)
             os.waitpid(self.pid, os.WUNTRACED)
 

@@ -3,7 +3,7 @@
 import itertools
 import re
 import sqlite3
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, contextmanager
 
 
 def is_postgres(database):
@@ -40,3 +40,11 @@ async def outside_connection(database):
 async def query(database, text, *parameters):
     async with outside_connection(database) as execute:
         return await execute(text, *parameters)
+
+
+@contextmanager
+def writers_turn(path):
+    """Holds the lock by which kit's writers take turns on a SQLite file."""
+    with closing(sqlite3.connect(f"{path}-lock", isolation_level=None, timeout=30)) as connection:
+        connection.execute("BEGIN IMMEDIATE")
+        yield

@@ -6,7 +6,7 @@ from datetime import date, datetime, time, timedelta, timezone, tzinfo
 from decimal import Decimal
 from fractions import Fraction
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
-from pathlib import PosixPath, PurePosixPath, PureWindowsPath
+from pathlib import PosixPath, PurePosixPath, PureWindowsPath, WindowsPath
 from typing import Any, NamedTuple
 from uuid import UUID
 from zoneinfo import ZoneInfo
@@ -71,6 +71,7 @@ LEAVES: dict[type, Form] = {
     IPv6Network: Form(19, str, IPv6Network),
     ZoneInfo: Form(20, _zone_parts, _zone),
     timezone: Form(21, _zone_parts, _zone),
+    WindowsPath: Form(22, str, WindowsPath),
 }
 
 CONTAINERS: dict[type, Form] = {

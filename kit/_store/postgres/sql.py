@@ -35,7 +35,7 @@ class PostgresSql:
             self._locked.add(name)
             await self.fetch("SELECT pg_advisory_xact_lock(hashtext(?), hashtext(?))", self._schema, name)
 
-    async def steady_time(self) -> int:
+    async def shared_time(self) -> int:
         return int((await self.fetch("SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint"))[0][0])
 
     def memo(self) -> dict[str, Any]:
