@@ -5,14 +5,17 @@ import logging
 import socket
 import sys
 import traceback
+from urllib.parse import quote
 
 import pytest
+import sqlalchemy
 
 import kit
 
-from ..support.postgres import PASSWORD
+from ..support.postgres import PASSWORD, Server
 from ..support.sql import query
 from ..support.workflows import job, worker
+from .common import writers_settings
 from .proxy import proxy_for
 
 
@@ -45,9 +48,16 @@ async def refusal(url):
         ("//kit:", "//nobody:", "password authentication failed"),
         ("/postgres?", "/missing?", 'database "missing" does not exist'),
         ("?schema=", "?schema=No-", "schema= must be"),
-        ("?schema=", "?sslmode=maybe&schema=", "malformed"),
+        ("?schema=", "?sslmode=maybe&schema=", "sslmode= must be"),
+        ("?schema=", "?connect_timeout=soon&schema=", "connect_timeout= must be"),
+        ("?schema=", "?ssl=true&sslmode=disable&schema=", "ssl= and sslmode= disagree"),
+        ("?schema=", "?sslrootcert=system&sslmode=require&schema=", "needs sslmode=verify-full"),
+        ("?schema=", "?target_session_attrs=best&schema=", "target_session_attrs"),
+        ("?schema=", "?options=-c%20misspelt%3D1&schema=", "misspelt"),
+        ("?schema=", f"&password={PASSWORD}?schema=", "malformed"),
+        ("@127.0.0.1", "", "malformed"),
         ("?schema=", "?misspelt=1&schema=", "misspelt"),
-        ("postgresql://", "postgresql+asyncpg://", "postgresql:// URL"),
+        ("postgresql://", "jdbc:postgresql://", "postgresql:// URL"),
         ("postgresql://", "postgresql:/", "postgresql:// URL"),
         ("/postgres?", "x/postgres?", "malformed"),
         *[(PASSWORD, f"1{special}{PASSWORD}", "percent-encode") for special in "/?#@["],
@@ -55,6 +65,83 @@ async def refusal(url):
 )
 async def test_a_wrong_url(url, right, wrong, cause):
     assert cause in await refusal(url.replace(right, wrong))
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        *(f"postgresql+{driver}://{{}}" for driver in ("asyncpg", "psycopg", "psycopg2", "pg8000")),
+        "postgres://{}",
+        " 'postgresql://{}'\n",
+        '"postgresql://{}"',
+        "postgresql://{}&channel_binding=prefer&gssencmode=disable&connect_timeout=10&sslsni=1",
+        "postgresql://{}&keepalives=1&keepalives_idle=30&keepalives_interval=5&keepalives_count=3&connect_timeout=0",
+        "postgresql://{}&pgbouncer=true&connection_limit=1&pool_timeout=20&supa=base-pooler.x",
+        "postgresql://{}&prepared_statement_cache_size=0&ssl=false&client_encoding=latin1",
+        "postgresql://{}&options=-csearch_path%3Dpublic&search_path=public",
+    ],
+)
+async def test_a_url_as_people_paste_it(url, form):
+    async with kit.Engine(form.format(url.partition("://")[2])) as engine:
+        await engine.start(job(), id="東京")
+    assert await query(url, "SELECT id FROM kit_runs") == [("東京",)]
+
+
+async def test_a_sqlalchemy_url_object(url):
+    async with kit.Engine(sqlalchemy.make_url(url).set(drivername="postgresql+asyncpg")) as engine:
+        await engine.start(job(), id="here")
+    assert await query(url, "SELECT id FROM kit_runs") == [("here",)]
+
+
+async def test_the_urls_settings_reach_the_server(url):
+    options = quote(r"-c work_mem=7MB --app.greeting=good\ day -capp.short=yes")
+    async with kit.Engine(f"{url}&options={options}&statement_timeout=9000&application_name=billing") as engine:
+        *settings, name = await writers_settings(
+            engine, url, "work_mem", "app.greeting", "app.short", "statement_timeout", "application_name"
+        )
+    assert settings == ["7MB", "good day", "yes", "9s"] and name.endswith(" billing")
+
+
+async def test_options_that_are_no_settings_are_sent_on_connecting(url):
+    """Some hosts' proxies route by them. PostgreSQL itself refuses them, which shows that they arrived."""
+    assert "endpoint=ep-1" in await refusal(f"{url}&options=endpoint%3Dep-1")
+
+
+@pytest.mark.parametrize(
+    "setting",
+    ["channel_binding=require", "gssencmode=require", "require_auth=gss", "sslaccept=strict", "sslcrldir=crls"],
+)
+def test_a_security_setting_that_cannot_be_honoured_is_refused_by_name(url, setting):
+    with pytest.raises(kit.UsageError, match=f"cannot honour the URL's {setting.partition('=')[0]}="):
+        kit.Engine(f"{url}&{setting}")
+
+
+@pytest.mark.parametrize("setting", ["sslmode=require", "ssl=true", "ssl=require", "sslrootcert=system"])
+async def test_tls_that_is_asked_for_is_never_dropped(url, setting):
+    assert "rejected SSL" in await refusal(f"{url}&{setting}")
+
+
+async def test_tls_and_the_systems_certificates(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with Server(tls=True) as server:
+        for setting in ("ssl=true", "sslmode=no-verify", f"ssl=verify-full&sslrootcert={server.certificate}"):
+            async with kit.Engine(f"{server.url}?{setting}"):
+                assert await query(server.url, "SELECT bool_and(ssl) FROM pg_stat_ssl") == [(True,)]
+        assert "root certificate file" in await refusal(f"{server.url}?sslmode=verify-full")
+        assert "missing.pem" in await refusal(f"{server.url}?sslmode=verify-full&sslrootcert=missing.pem")
+        url = f"{server.url}?sslrootcert=system"
+        assert "certificate verify failed" in await refusal(url)
+        monkeypatch.setenv("SSL_CERT_FILE", str(server.certificate))
+        async with kit.Engine(url) as engine:
+            await engine.start(job())
+        assert "mismatch" in await refusal(url.replace("127.0.0.1", "localhost"))
+
+
+async def test_connect_timeout_limits_the_wait_for_a_silent_server():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        async with asyncio.timeout(4):
+            message = await refusal(f"postgresql://127.0.0.1:{silent.getsockname()[1]}/app?connect_timeout=0.1")
+    assert "did not answer" in message
 
 
 async def test_a_port_where_nothing_listens(server, url):

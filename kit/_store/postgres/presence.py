@@ -32,8 +32,9 @@ class Presence:
         """False for a while after a lost connection, since the other engines may have lost theirs too."""
         return not self._connection.is_closed() and time.monotonic() - self._lost_at > _SETTLING_SECONDS
 
-    async def open(self, on_change: Callable[[], None]) -> None:
-        self._on_change = on_change
+    async def open(self, on_change: Callable[[], None], listens: bool) -> None:
+        """If it never `listens`, the poll alone tells of changes."""
+        self._on_change, self._listens = on_change, listens
         await self._connect()
         self._keeper = asyncio.create_task(self._keep_connected(), name="kit listener")
 
@@ -47,8 +48,9 @@ class Presence:
                 self._connection.terminate()
 
     async def hold(self, engine: int) -> None:
-        self.held.add(engine)
-        await self._execute(_LOCK, engine)
+        if engine not in self.held:
+            self.held.add(engine)
+            await self._execute(_LOCK, engine)
 
     async def release(self, engine: int) -> None:
         self.held.discard(engine)
@@ -64,10 +66,11 @@ class Presence:
             self._connection = await self._server.connect(self._name)
             self._lost = lost = asyncio.Event()
             self._connection.add_termination_listener(lambda _: lost.set())
-            await end_predecessor(self._connection, self._name)
+            await end_predecessor(self._connection)
             for engine in list(self.held):
                 await self._connection.execute(_LOCK, engine)
-            await self._connection.add_listener(self._server.schema, self._notified)
+            if self._listens:
+                await self._connection.add_listener(self._server.schema, self._notified)
 
     def _notified(self, _connection: object, _pid: int, _channel: str, writer: str) -> None:
         if writer != str(self._id):

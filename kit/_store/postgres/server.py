@@ -1,21 +1,17 @@
-"""Reaching the server that a URL names, without ever showing its password, and what its errors mean."""
+"""Connecting to the server, and what its errors mean."""
 
 import asyncio
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from urllib.parse import parse_qsl, urlencode
 
 import asyncpg
 
-from ..._model.errors import StorageError, UsageError
+from ..._model.errors import StorageError
 from ..seam import Durability, Unavailable
+from . import poolers
+from .url import Url
 
-MALFORMED = (
-    "the PostgreSQL URL is malformed; write postgresql://user:password@host:port/database, "
-    "and percent-encode special characters"
-)
 PASSING = (
     OSError,
     asyncpg.InterfaceError,
@@ -34,26 +30,18 @@ _LASTING = (
     asyncpg.DataCorruptedError,
     asyncpg.IndexCorruptedError,
 )
-# An "@" anywhere else means an unescaped password, pieces of which would be taken for the host or database.
-_URL = re.compile(r"\w+://(?:[^@/?#]*@)?(?P<where>[^@?#]*)(?:\?(?P<query>[^@#]*))?")
-_END_BY_NAME = """SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity
-    WHERE application_name = $1 AND pid <> pg_backend_pid()"""
-_SCHEMA = "kit"
+_END_NAMESAKES = """SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity
+    WHERE application_name = current_setting('application_name') AND pid <> pg_backend_pid()"""
+_SET_ALL = "SELECT set_config(name, value, false) FROM unnest($1::text[], $2::text[]) AS setting (name, value)"
 
 
 class Server:
     def __init__(self, url: str, durability: Durability, lease: int) -> None:
-        if (parts := _URL.fullmatch(url)) is None:
-            raise UsageError(MALFORMED)
-        options = dict(parse_qsl(parts["query"]))
-        self.schema = options.pop("schema", _SCHEMA)
-        if not re.fullmatch(r"[a-z_][a-z0-9_]{0,62}", self.schema):
-            raise UsageError("the URL's schema= must be a short name of lower-case letters, digits and underscores")
-        self.label = f"postgresql://{parts['where']}" + ("" if self.schema == _SCHEMA else f"?schema={self.schema}")
+        self._url = Url(url)
+        self.schema, self.label = self._url.schema, self._url.label
         self.durability = durability
         self.longest_stall_ms = min(max(lease // 1000, 1000), 2**31 - 1)
         """A frozen engine must not keep its row locks for longer than its runs."""
-        self._url = f"{url.partition('?')[0]}?{urlencode(options)}"
         self._settings = {
             "search_path": f'"{self.schema}"',
             "default_transaction_isolation": "read committed",
@@ -62,10 +50,40 @@ class Server:
             "enable_seqscan": "off",
             "idle_in_transaction_session_timeout": str(self.longest_stall_ms),
         }
+        self._known_to_keep_sessions = False
 
     async def connect(self, name: str) -> Any:
-        settings = self._settings | {"application_name": name}
-        return await asyncpg.connect(self._url, timeout=5, command_timeout=120, server_settings=settings)
+        # Set by a query, since a pooler refuses or drops what is sent on connecting. kit's own come last, and win.
+        name = f"{name} {self._url.application}".rstrip()
+        settings = [*self._url.settings.items(), *self._settings.items(), ("application_name", name)]
+        connection = await self._dial()
+        try:
+            if not self._known_to_keep_sessions:
+                await self._require_own_session(connection)
+            await connection.execute(_SET_ALL, *zip(*settings, strict=True), timeout=self._url.connect_timeout)
+        except BaseException:
+            connection.terminate()
+            raise
+        return connection
+
+    async def _dial(self) -> Any:
+        url = self._url
+        url.check_files()
+        return await asyncpg.connect(
+            url.dsn,
+            ssl=url.tls,
+            timeout=url.connect_timeout,  # type: ignore[arg-type]
+            command_timeout=120,
+            server_settings=url.startup,
+        )
+
+    async def _require_own_session(self, connection: Any) -> None:
+        if not await poolers.keeps_its_session(connection, self._dial, self._url.connect_timeout):
+            raise StorageError(
+                f"cannot open {self.label}: it is a pooler in transaction or statement mode, and kit's locks "
+                "need a session of their own; connect to the server directly, or to a pooler in session mode"
+            )
+        self._known_to_keep_sessions = True
 
     @contextmanager
     def translating_errors(self) -> Iterator[None]:
@@ -77,7 +95,7 @@ class Server:
             raise StorageError(f"cannot use {self.label}: {error}") from None
 
 
-async def end_predecessor(connection: Any, name: str) -> None:
+async def end_predecessor(connection: Any) -> None:
     """A connection that the client has given up may live on in the server, with its transaction and locks."""
-    while await connection.fetchval(_END_BY_NAME, name):
+    while await connection.fetchval(_END_NAMESAKES):
         await asyncio.sleep(0.01)

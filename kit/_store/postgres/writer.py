@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import asyncpg
 
 from ..._model.errors import StorageError
-from ..seam import Unavailable, Work
+from ..seam import ReadOnly, Unavailable, Work
 from .server import PASSING, Server, end_predecessor
 from .sql import PostgresSql
 
@@ -21,6 +21,7 @@ log = logging.getLogger("kit")
 _CONFLICTS = (asyncpg.TransactionRollbackError, asyncpg.LockNotAvailableError, asyncpg.UniqueViolationError)
 _MOST_CONFLICTS = 4
 _RECEIPT_DAYS = 30
+_DELETE_OLD_RECEIPTS = f"DELETE FROM kit_receipts WHERE at < now() - interval '{_RECEIPT_DAYS} days'"
 # Set at each commit, since a reload can change the server's value. Any but "off" waits for the disk, or for more.
 _SET_DURABILITY = {
     "full": "SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'",
@@ -43,11 +44,17 @@ class Writer:
         self._connection: Any = None
         self._sent = self._confirmed = 0
         self._confirmed_at = 0.0
+        self._why_read_only: str | None = None
 
     async def open(self, prepare: Work[None]) -> None:
         self._connection = await self._server.connect(self._name)
         await prepare(PostgresSql(self._connection, self._server.schema))
-        await self._connection.execute(f"DELETE FROM kit_receipts WHERE at < now() - interval '{_RECEIPT_DAYS} days'")
+        try:
+            await self._connection.execute(_DELETE_OLD_RECEIPTS)
+        except (asyncpg.InsufficientPrivilegeError, asyncpg.ReadOnlySQLTransactionError) as refusal:
+            # Decided only here. A server that turns read-only later is failing over, and is waited for.
+            self._why_read_only = f"this role or server allows only reads ({refusal})"
+            self._disconnect()
 
     async def close(self) -> None:
         try:
@@ -58,6 +65,8 @@ class Writer:
             self._disconnect()
 
     async def transact(self, work: Work[T]) -> T:
+        if self._why_read_only is not None:
+            raise ReadOnly(self._why_read_only)
         for attempt in itertools.count(1):
             try:
                 with self._server.translating_errors():
@@ -126,7 +135,7 @@ class Writer:
     async def _reconnect(self) -> int:
         """Returns the number of the last commit that the server has."""
         self._connection = await self._server.connect(self._name)
-        await end_predecessor(self._connection, self._name)
+        await end_predecessor(self._connection)
         receipt = await self._connection.fetchval("SELECT commits FROM kit_receipts WHERE writer = $1", self._id) or 0
         if receipt < self._confirmed and time.time() - self._confirmed_at < (_RECEIPT_DAYS - 1) * 86400:
             # What is in memory is ahead of the database, and writing on would leave holes in histories.
