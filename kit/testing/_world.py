@@ -12,7 +12,8 @@ from .._engine.environment import Cancellable, Environment
 from .._model.records import derive
 from .._model.signatures import is_async
 from .._model.values.copies import Given
-from .._store.sqlite import MEMORY, OPTIONS, Sqlite
+from .._store.locations import MEMORY
+from .._store.sqlite import OPTIONS, Sqlite
 from .._store.sqlite_sql import Connection
 
 T = TypeVar("T")
