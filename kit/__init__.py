@@ -8,11 +8,11 @@ from ._authoring.saga import Saga
 from ._authoring.sleeping import sleep, sleep_until
 from ._authoring.steps import step
 from ._authoring.workflows import Call, Workflow, continue_as_new, workflow
-from ._engine.admin import copy_database
+from ._engine.client.copying import copy_database
+from ._engine.client.history import Checkpoint, History
+from ._engine.client.info import RunInfo, ScheduleInfo
+from ._engine.client.run import FeedEntry, Run
 from ._engine.engine import Engine
-from ._engine.history import Checkpoint, History
-from ._engine.info import RunInfo, ScheduleInfo
-from ._engine.run import FeedEntry, Run
 from ._model.errors import (
     CompensationError,
     Error,

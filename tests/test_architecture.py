@@ -20,8 +20,9 @@ MAY_IMPORT = {
     "_store": {"_model"},
     "_engine": CORE,
     "testing": CORE | {"kit"},
-    "ui": CORE | {"kit"},
-    "_cli": CORE | {"kit", "testing", "ui"},
+    "_operator": CORE,
+    "ui": CORE | {"kit", "_operator"},
+    "_cli": CORE | {"kit", "_operator", "testing", "ui"},
 }
 WITHOUT_IO = {
     *("asyncio", "atexit", "collections", "contextlib", "contextvars", "ctypes", "enum", "functools", "logging"),

@@ -10,7 +10,7 @@ from .._replay.calls import Pending
 from .._replay.execution import Execution
 from .._replay.tasks import PatientFuture
 from .context import durable
-from .messages import Signal, send, starting_letter
+from .messages import Signal, send, starting_message
 from .workflows import Call, take_call
 
 T = TypeVar("T")
@@ -80,7 +80,7 @@ async def start(
     limits.check_choice("on_parent_close", on_parent_close, "terminate", "cancel", "abandon")
     options = StartOptions.checked(if_closed, timeout, queue, queue_key, priority, delay)
     run_id = None if id is None else limits.check_name("a run's id", id)
-    pending = call.issue(execution, run_id, options, on_parent_close, starting_letter(signal))
+    pending = call.issue(execution, run_id, options, on_parent_close, starting_message(signal))
     pending.linked = PatientFuture(loop=execution.loop)
     await pending.linked
     return Child(execution, pending, on_parent_close)

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, overload
 
 from .._model import limits
-from .._model.effects import Letter, Publish, Reply, Send
+from .._model.effects import KeyedMessage, Publish, Reply, Send
 from .._model.errors import PayloadError, ReceiveTimeout, UsageError
 from .._model.records import Ending, Issued, Message, Status
 from .._model.times import SECOND, Duration, span
@@ -51,20 +51,20 @@ class Signal(Generic[T]):
         return f"<signal {self.name}>"
 
 
-def letter_for(signal: object, value: Any = None, key: str | None = None) -> Letter:
+def keyed_message(signal: object, value: Any = None, key: str | None = None) -> KeyedMessage:
     if not isinstance(signal, Signal):
         raise UsageError(f"expected a kit.Signal, not {signal!r}; define one with kit.Signal(name, type)")
     key = None if key is None else limits.check_name("an idempotency key", key)
-    return Letter(Message(signal.name, signal.codec.encode(value), signal.codec.label), key)
+    return KeyedMessage(Message(signal.name, signal.codec.encode(value), signal.codec.label), key)
 
 
-def starting_letter(signal: object) -> Letter | None:
+def starting_message(signal: object) -> KeyedMessage | None:
     """The `signal=` option of a start."""
     if signal is None:
         return None
     if not isinstance(signal, tuple) or not 1 <= len(signal) <= 3:
         raise UsageError(f"signal= takes (signal, value) or (signal, value, idempotency_key), not {signal!r}")
-    return letter_for(*signal)
+    return keyed_message(*signal)
 
 
 @overload
@@ -74,11 +74,11 @@ async def send(run_id: str, signal: Signal[T], value: T, idempotency_key: str | 
 async def send(run_id: str, signal: Signal[Any], value: Any = None, idempotency_key: str | None = None) -> None:
     """Signal another run, exactly once. Raises `RunNotFound` or `RunClosed` if it cannot take the signal."""
     execution = await durable("kit.send()", "use run.send()")
-    letter = letter_for(signal, value, idempotency_key)
+    keyed = keyed_message(signal, value, idempotency_key)
     limits.check_name("a run's id", run_id)
     branch, call = execution.next_call()
     issued = Issued(call, "send", signal.name, Arguments({"value": value}, {}).fingerprint(), run_id)
-    await execution.issue(branch, issued, Send(call, run_id, letter)).future
+    await execution.issue(branch, issued, Send(call, run_id, keyed)).future
 
 
 class Feed(Generic[T]):

@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, Self
 from .._model.errors import CompensationError, UsageError
 from .._model.signatures import signature_of
 from .._replay.execution import Execution
-from .._replay.stopping import Brood
+from .._replay.stopping import BlockTasks
 from .._replay.tasks import PatientFuture
 from .context import require_workflow
 from .steps import has_true_signature
@@ -27,7 +27,7 @@ class Saga:
 
     async def __aenter__(self) -> Self:
         self._execution = require_workflow("kit.Saga")
-        self._brood = Brood(self._execution.loop)
+        self._block_tasks = BlockTasks(self._execution.loop)
         return self
 
     def on_failure(self, step: Callable[P, Awaitable[Any]], /, *args: P.args, **kwargs: P.kwargs) -> None:
@@ -49,7 +49,7 @@ class Saga:
     ) -> None:
         execution, self._execution = self._execution, None
         assert execution is not None
-        self._brood.close()
+        self._block_tasks.close()
         if error is None or not self._compensations or execution.is_unwinding(error):
             return
         began = execution.seq
@@ -72,7 +72,7 @@ class Saga:
 
     async def _compensate(self, execution: Execution) -> list[str]:
         # Tasks that are left, as by a failed `gather`, would go on to do what has been undone.
-        errors = dict.fromkeys(task.exception() for task in await self._brood.stop() if not task.cancelled())
+        errors = dict.fromkeys(task.exception() for task in await self._block_tasks.stop() if not task.cancelled())
         problems = [str(error) for error in errors if isinstance(error, CompensationError)]
         while self._compensations:
             compensation = self._compensations.pop()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, Generic, NoReturn, ParamSpec, Protocol, TypeVar, overload
 
 from .._model import limits
-from .._model.effects import Invocation, Letter, StartChild, StartOptions
+from .._model.effects import Invocation, KeyedMessage, StartChild, StartOptions
 from .._model.errors import PayloadError, UsageError
 from .._model.records import ClosePolicy, Created, Issued, derive
 from .._model.retry import Retry, RetryPolicy
@@ -138,7 +138,7 @@ class Call(Deferred[R_co]):
         run_id: str | None = None,
         options: StartOptions | None = None,
         policy: ClosePolicy | None = None,
-        letter: Letter | None = None,
+        keyed: KeyedMessage | None = None,
     ) -> Pending:
         """Start it as a child: an awaited one, or with a `policy` one that has a handle."""
         self.used = True
@@ -149,7 +149,7 @@ class Call(Deferred[R_co]):
         issued = Issued(call, "start" if policy else "child", name, self.invocation.fingerprint, run_id)
         options = self.with_defaults(options or StartOptions())
         effect = StartChild(
-            call, run_id, seed, self.invocation, options, policy or "terminate", bool(policy), letter, self.workflow
+            call, run_id, seed, self.invocation, options, policy or "terminate", bool(policy), keyed, self.workflow
         )
         return execution.issue(branch, issued, effect, self.workflow.result, stoppable=not policy)
 

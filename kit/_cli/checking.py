@@ -9,12 +9,12 @@ from typing import Annotated
 import msgspec
 import typer
 
-from .._engine import admin
 from .._engine.engine import Engine
-from .._engine.watchdog import Watchdog
+from .._engine.worker.watchdog import Watchdog
 from .._model.errors import RunBlocked, RunNotFound
 from .._model.records import OPEN, Status
-from ..ui._text import counted
+from .._operator import admin
+from .._operator.text import counted
 from . import terminal
 from .loading import engine_for
 from .options import AsJson, OptionalDatabase, Target

@@ -9,13 +9,13 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
-from .._engine import admin
-from .._engine.history import Checkpoint, History
-from .._engine.info import RunInfo
+from .._engine.client.history import Checkpoint, History
+from .._engine.client.info import RunInfo
 from .._model.errors import UsageError
 from .._model.records import Status
-from ..ui._operations import MESSAGES, age, ending, is_error, remarks, rhythm, waiting_for
-from ..ui._text import Excerpt, duration, excerpt, relative, stamp, value_text
+from .._operator import admin
+from .._operator.operations import MESSAGES, age, ending, is_error, remarks, rhythm, waiting_for
+from .._operator.text import Excerpt, duration, excerpt, relative, stamp, value_text
 from . import terminal
 from .options import AsJson, Database, OfParent, OfWorkflow, RunId, Statuses
 from .terminal import text

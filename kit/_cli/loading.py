@@ -8,9 +8,9 @@ import traceback
 from collections.abc import Collection
 
 from .._authoring.workflows import Workflow
-from .._engine import admin
 from .._engine.engine import Engine
 from .._model.errors import UsageError
+from .._operator import admin
 
 
 def engine_for(target: str, database: str | None, create: bool = False) -> Engine:

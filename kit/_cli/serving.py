@@ -13,9 +13,9 @@ from typing import Annotated
 
 import typer
 
-from .._engine import admin
 from .._engine.engine import Engine
 from .._model.errors import UsageError, missing_extra
+from .._operator import admin
 from ..ui import dashboard
 from . import terminal
 from .loading import engine_for
@@ -45,7 +45,7 @@ async def ui(
         raise missing_extra("the dashboard", missing[0], "ui")
     import uvicorn
 
-    from ..ui._guard import token_gate
+    from .login import token_gate
 
     terminal.start_logging(logging.WARNING)
     token = secrets.token_urlsafe(24)

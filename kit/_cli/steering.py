@@ -8,14 +8,14 @@ from typing import Annotated, Any
 
 import typer
 
-from .._engine import admin
-from .._engine.info import RunInfo
-from .._engine.run import Run
+from .._engine.client.info import RunInfo
+from .._engine.client.run import Run
 from .._model.effects import StartOptions
 from .._model.errors import RunClosed, RunNotFound, StorageError, UsageError
 from .._model.records import HALTED, Status
-from ..ui._operations import APPLIES_TO, DONE, Repair, outcome
-from ..ui._text import counted
+from .._operator import admin
+from .._operator.operations import APPLIES_TO, DONE, Repair, outcome
+from .._operator.text import counted
 from . import terminal
 from .options import (
     AsJson,

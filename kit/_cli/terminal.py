@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.text import Text
 
 from .._model.records import Status
-from ..ui._text import inert, jsonable
+from .._operator.text import inert, jsonable
 
 out = Console(soft_wrap=True)
 err = Console(soft_wrap=True, stderr=True)

@@ -6,10 +6,11 @@ from typing import Annotated
 
 import typer
 
-from .._engine import admin
+from .._engine.client.copying import copy_database
 from .._engine.engine import Engine
 from .._model.errors import UsageError
-from ..ui._text import counted, duration
+from .._operator import admin
+from .._operator.text import counted, duration
 from . import terminal
 from .options import AsJson, Database, Yes, duration_option
 
@@ -55,6 +56,6 @@ async def copy(
     as_json: AsJson = False,
 ) -> None:
     """Copy a stopped SQLite database, open runs included, to PostgreSQL."""
-    copied = await admin.copy_database(db, target)
+    copied = await copy_database(db, target)
     sentence = f"Copied {counted(copied, 'run')} to {admin.label(Engine(target))}. Start engines only on the copy."
     terminal.report(as_json, {"copied": copied}, sentence)

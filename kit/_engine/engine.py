@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Self, TypedDict, TypeVar, Unpack, overload
 from zoneinfo import ZoneInfo
 
-from .._authoring.messages import starting_letter
+from .._authoring.messages import starting_message
 from .._authoring.workflows import Call, Workflow, take_call
 from .._model import limits
 from .._model.calendar import Calendar
@@ -21,11 +21,12 @@ from .._store import reads, schedules
 from .._store.databases import database_at
 from .._store.locations import Location
 from .._store.seam import Durability
-from .environment import Environment
-from .info import RunInfo, ScheduleInfo, run_infos, schedule_info
-from .run import Run, start_run
+from .base.environment import Environment
+from .base.settings import Settings
+from .client.client import Client
+from .client.info import RunInfo, ScheduleInfo, run_infos, schedule_info
+from .client.run import Run, start_run
 from .session import Session
-from .settings import Settings
 
 R = TypeVar("R")
 _CALLERS_HEAR_FIRST = 0.1
@@ -104,9 +105,9 @@ class Engine:
     ) -> Run[R]:
         """Start a run, durably. The same id with the same call gives the existing run, open or closed."""
         call = take_call(call, "engine.start()")
-        session = self._open("engine.start()")
+        client = self._open("engine.start()")
         options = self._routed(call, StartOptions.checked(if_closed, timeout, queue, queue_key, priority, delay))
-        return await start_run(session, call.invocation, call.workflow, id, options, starting_letter(signal))
+        return await start_run(client, call.invocation, call.workflow, id, options, starting_message(signal))
 
     async def run(self, call: Call[R], id: str | None = None, **options: Unpack[StartArguments]) -> R:
         """`start`, then `result`."""
@@ -118,11 +119,11 @@ class Engine:
     async def get(self, id: str, workflow: Workflow[..., R]) -> Run[R]: ...
     async def get(self, id: str, workflow: Workflow[..., Any] | None = None) -> Run[Any]:
         """The run with this id. If its workflow is neither given nor served, its result is plain data."""
-        session = self._open("engine.get()")
-        row = await session.committer.read(reads.run, limits.check_name("a run's id", id))
+        client = self._open("engine.get()")
+        row = await client.committer.read(reads.run, limits.check_name("a run's id", id))
         if workflow is not None and _name_of(workflow) not in (row.workflow, row.details.original_workflow):
             raise UsageError(f"run {id!r} is of the workflow {row.workflow}, not {_name_of(workflow)}")
-        return Run(session, id, workflow if isinstance(workflow, Workflow) else None)
+        return Run(client, id, workflow if isinstance(workflow, Workflow) else None)
 
     async def list(
         self,
@@ -133,7 +134,7 @@ class Engine:
         after: str | None = None,
     ) -> list[RunInfo]:
         """Runs, newest first. For the next page, pass the last one's id as `after`."""
-        session = self._open("engine.list()")
+        client = self._open("engine.list()")
         limits.require_count("limit", limit)
         statuses = [status] if isinstance(status, str) else builtins.list(dict.fromkeys(status or ()))
         for given in statuses:
@@ -143,8 +144,8 @@ class Engine:
             for what, text in (("workflow", workflow and _name_of(workflow)), ("parent", parent), ("after", after))
         )
         wanted = [Status(it) for it in statuses]
-        rows = await session.committer.read_snapshot(lambda sql: reads.listed(sql, wanted, name, parent, limit, after))
-        return await run_infos(rows, session.committer, session.environment.now())
+        rows = await client.committer.read_snapshot(lambda sql: reads.listed(sql, wanted, name, parent, limit, after))
+        return await run_infos(rows, client.committer, client.environment.now())
 
     async def schedule(
         self,
@@ -162,21 +163,21 @@ class Engine:
     ) -> None:
         """Create or update a schedule, which starts `call` once a tick however many engines there are."""
         call = take_call(call, "engine.schedule()")
-        session = self._open("engine.schedule()")
+        client = self._open("engine.schedule()")
         limits.check_name("a schedule's name, with its runs' time stamp,", f"{name}{'@' * 28}" if name else name)
         limits.check_choice("overlap", overlap, "skip", "buffer", "cancel", "allow")
         limits.require_count("catch_up", catch_up, least=0)
         schedule = schedules.Schedule(
             str(name),
-            session.environment.new_seed(None),
+            client.environment.new_seed(None),
             call.invocation,
             self._routed(call, StartOptions.checked(timeout=timeout, queue=queue)),
-            Calendar.checked(cron, every, tz, session.environment.now()),
+            Calendar.checked(cron, every, tz, client.environment.now()),
             max(0, span(jitter or 0, "jitter")),
             overlap,
             catch_up,
         )
-        await session.committer.write(partial(schedules.put, given=schedule))
+        await client.committer.write(partial(schedules.put, given=schedule))
 
     async def unschedule(self, name: str) -> bool:
         """Remove a schedule, but not the runs that it started. Returns whether it existed."""
@@ -188,7 +189,7 @@ class Engine:
 
     async def backup(self, path: str | os.PathLike[str]) -> None:
         """Write a consistent copy of the live SQLite database to a new file."""
-        await self._open("engine.backup()").database.backup(os.fspath(path))
+        await self._open("engine.backup()").committer.database.backup(os.fspath(path))
 
     def __repr__(self) -> str:
         return f"<engine on {self._label}>"
@@ -201,11 +202,11 @@ class Engine:
     def _new_session(self) -> Session:
         return Session(self._settings, self._new_database(), Environment())
 
-    def _open(self, what: str) -> Session:
+    def _open(self, what: str) -> Client:
         if self._session is None:
             raise UsageError(f"{what} needs an open engine; write `async with kit.Engine(...) as engine:`")
-        self._session.check_usable(what)
-        return self._session
+        self._session.client.check_usable(what)
+        return self._session.client
 
     def _routed(self, call: Call[Any], options: StartOptions) -> StartOptions:
         options = call.with_defaults(options)

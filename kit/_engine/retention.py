@@ -5,8 +5,8 @@ from functools import partial
 from .._model.times import SECOND
 from .._store import repairs
 from .._store.transaction import Changes
-from .committer import Committer, Job
-from .environment import Alarm, Environment
+from .base.committer import Committer, Job
+from .base.environment import Alarm, Environment
 
 BATCH = 100
 _LONGEST_DELAY = 60 * SECOND

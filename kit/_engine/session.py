@@ -13,22 +13,20 @@ from functools import partial
 import anyio
 from anyio.abc import TaskGroup
 
-from .._authoring.context import forbid_workflow
-from .._model.errors import StorageError, UsageError
+from .._model.errors import StorageError
 from .._model.times import SECOND
-from .._replay import hooks
 from .._store import engines, reads
 from .._store.seam import Database, Sql
 from .._store.transaction import Changes, Transaction
-from .committer import Committer
-from .environment import Environment
+from .base.committer import Committer
+from .base.environment import Environment
+from .base.settings import Settings
+from .base.telemetry import choose_telemetry, log_outcomes
+from .client.client import Client
 from .retention import Retention
-from .self_check import check_libraries
-from .settings import Settings
-from .telemetry import choose_telemetry, log_outcomes
 from .termination import delaying_sigterm
-from .watch import Watch
-from .worker import Worker
+from .worker.self_check import check_libraries
+from .worker.worker import Worker
 
 log = logging.getLogger("kit")
 _LAST_WRITES_SECONDS = 3.0
@@ -43,7 +41,7 @@ class Session:
         self.environment = environment
         self.telemetry = choose_telemetry()
         self.committer = Committer(database, environment, self._committed)
-        self.watch = Watch(self.committer, environment)
+        self.client = Client(settings, self.committer, environment, self.telemetry)
         self.worker: Worker | None = None
         self.failure: StorageError | None = None
         self.on_failure: Callable[[], object] = lambda: None
@@ -51,18 +49,9 @@ class Session:
         self._retention: Retention | None = None
         self._loop = asyncio.get_running_loop()
         self._foreign_change_at = -math.inf
-        self._pid = os.getpid()
         self._closing, self._changed = asyncio.Event(), asyncio.Event()
         self._tasks: TaskGroup
         self._supervisor: asyncio.Task[None]
-
-    def check_usable(self, what: str) -> None:
-        if os.getpid() != self._pid:
-            raise UsageError("this engine was opened before fork(); open a new Engine in the child process")
-        if hooks.running_loop() is not self._loop:
-            forbid_workflow(what)
-            raise UsageError(f"{what} was called from another event loop; open an Engine on that loop")
-        self.committer.check_open()
 
     async def open(self) -> None:
         # A task group must be left by the task that entered it, and must not wrap the caller's errors.
@@ -78,7 +67,7 @@ class Session:
             raise
 
     async def close(self) -> None:
-        if os.getpid() != self._pid:
+        if os.getpid() != self.client.pid:
             return
         self._closing.set()
         with anyio.CancelScope(shield=True):
@@ -118,7 +107,7 @@ class Session:
             await self.database.open(self._foreign_change)
             async with anyio.create_task_group() as self._tasks:
                 self._tasks.start_soon(self.committer.run)
-                self._tasks.start_soon(self.watch.run)
+                self._tasks.start_soon(self.client.notifier.run)
                 if self.telemetry.wants_backlog:
                     self._tasks.start_soon(self._report_backlog)
                 if self.settings.retention is not None:
@@ -169,7 +158,7 @@ class Session:
 
     async def _shut_down(self) -> None:
         self.committer.close(self.failure or StorageError("the engine has closed"))
-        self.watch.wake_all()
+        self.client.notifier.wake_all()
         try:
             if (worker := self.worker) is not None:
                 worker.abort()
@@ -190,13 +179,13 @@ class Session:
     def _committed(self, changes: Changes, began: float) -> None:
         overtaken = self._foreign_change_at >= began
         if changes.endings or changes.blocked:
-            log_outcomes(changes, self.watch.is_awaited)
+            log_outcomes(changes, self.client.notifier.is_awaited)
             if self._retention is not None:
                 self._retention.notice_close(changes.now)
         if self.worker is not None:
             self.worker.observe(changes)
         if changes.rows or changes.deleted:
-            self.watch.observe(changes)
+            self.client.notifier.observe(changes)
             self._changed.set()
         self.telemetry.committed(changes, time.perf_counter() - began)
         self.on_commit(changes)
@@ -205,7 +194,7 @@ class Session:
 
     def _foreign_change(self) -> None:
         self._foreign_change_at = time.perf_counter()
-        self.watch.notice_foreign_change()
+        self.client.notifier.notice_foreign_change()
         self._changed.set()
         if self.worker is not None:
             self.worker.notice_foreign_change()

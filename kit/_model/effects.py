@@ -52,7 +52,7 @@ class StartOptions(Record):
         )
 
 
-class Letter(Record):
+class KeyedMessage(Record):
     """A message on its way. A run takes each `key` of one name once."""
 
     message: Message
@@ -69,7 +69,7 @@ class StartChild(Record):
     options: StartOptions
     policy: ClosePolicy = "terminate"
     confirm: bool = False
-    letter: Letter | None = None
+    keyed: KeyedMessage | None = None
     definition: object = None
     """The workflow that was called, which the engine checks against the one that it serves."""
 
@@ -77,7 +77,7 @@ class StartChild(Record):
 class Send(Record):
     call: str
     run_id: str
-    letter: Letter
+    keyed: KeyedMessage
 
 
 class CancelRun(Record):

@@ -158,7 +158,7 @@ class Linked(Record, tag=10):
     own: bool
 
 
-class Recalled(Record, tag=11):
+class FailureUndone(Record, tag=11):
     """A `resume` has undone a child's failure. The call ends with it again unless that child can be resumed too."""
 
     call: str
@@ -166,7 +166,18 @@ class Recalled(Record, tag=11):
 
 
 Event: TypeAlias = (
-    Created | Started | Done | Retrying | Fired | Message | SetAside | Cancelled | Resumed | Forked | Linked | Recalled
+    Created
+    | Started
+    | Done
+    | Retrying
+    | Fired
+    | Message
+    | SetAside
+    | Cancelled
+    | Resumed
+    | Forked
+    | Linked
+    | FailureUndone
 )
 
 

@@ -58,7 +58,7 @@ def _linked(execution: "Execution", event: records.Linked) -> None:
         pending.linked.settle(None)
 
 
-def _recalled(execution: "Execution", event: records.Recalled) -> None:
+def _failure_undone(execution: "Execution", event: records.FailureUndone) -> None:
     child = _pending(execution, event.call)
     execution.emit(ResumeChild(event.call, child.issued.target, event.ending, wanted=not child.stopping))
 
@@ -121,7 +121,7 @@ APPLY: dict[type, Callable[["Execution", Any], None]] = {
     records.Started: _started,
     records.Done: _done,
     records.Linked: _linked,
-    records.Recalled: _recalled,
+    records.FailureUndone: _failure_undone,
     records.Retrying: _retrying,
     records.Fired: _fired,
     records.Message: _message,

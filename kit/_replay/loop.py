@@ -257,10 +257,10 @@ class Loop(asyncio.AbstractEventLoop):
         task = kind(coro, branch, self, name or f"Task-{branch.path}", context)
         branch.tasks += (task,)
         self.tasks[task] = None
-        if broods := getattr(hooks.current_task(self), "broods", ()):
-            task.broods = broods
-            for brood in broods:
-                brood[task] = None
+        if blocks := getattr(hooks.current_task(self), "blocks", ()):
+            task.blocks = blocks
+            for block in blocks:
+                block[task] = None
         task.add_done_callback(self._forget)
         return task
 
@@ -268,8 +268,8 @@ class Loop(asyncio.AbstractEventLoop):
         del self.tasks[task]
         branch = task.branch
         branch.tasks = tuple(it for it in branch.tasks if it is not task) if len(branch.tasks) > 1 else ()
-        for brood in task.broods:
-            brood.pop(task, None)
+        for block in task.blocks:
+            block.pop(task, None)
 
     def _in_given_order(self, coro: Any, caller: FrameType) -> Any:
         """`as_completed` starts coroutines in address order. Start them in the order given instead."""

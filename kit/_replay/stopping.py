@@ -65,7 +65,7 @@ class Leftovers:
         return self._round.cancel_due()
 
 
-class Brood:
+class BlockTasks:
     """The live tasks that descend from those that the current task starts between now and `close`."""
 
     def __init__(self, loop: Loop) -> None:
@@ -74,11 +74,11 @@ class Brood:
         assert isinstance(opener, Task)
         self._opener = opener
         self._tasks: dict[Task[Any], None] = {}
-        self._opener.broods += (self._tasks,)
+        self._opener.blocks += (self._tasks,)
         self._round = _Round()
 
     def close(self) -> None:
-        self._opener.broods = tuple(it for it in self._opener.broods if it is not self._tasks)
+        self._opener.blocks = tuple(it for it in self._opener.blocks if it is not self._tasks)
         if hooks.current_task(self._loop) is not self._opener:
             self._tasks = {}  # The block is an async generator's, and the opener has gone on to other things.
 

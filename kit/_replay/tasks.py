@@ -56,7 +56,7 @@ class Task(asyncio.Task[T]):
     cancelled_in: object = None
     """The await at which an anyio scope last cancelled it."""
     cancels_in_place = 0
-    broods: "tuple[dict[Task[Any], None], ...]" = ()
+    blocks: "tuple[dict[Task[Any], None], ...]" = ()
     """Those that the tasks it starts will join."""
     _careless_groups: tuple[asyncio.TaskGroup, ...] = ()
 

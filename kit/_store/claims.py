@@ -38,7 +38,7 @@ class Lane(msgspec.Struct):
     has_ready: bool
 
 
-class Outlook(msgspec.Struct):
+class NextWork(msgspec.Struct):
     """When a queue next has work, unless something changes first, and which workflows have a backlog."""
 
     due: int | None
@@ -51,17 +51,17 @@ async def survey(sql: Sql, queue: str, workflows: list[str]) -> list[Lane]:
     return [Lane(name, wake_at, head is not None) for name, wake_at, head in found if (wake_at, head) != (None, None)]
 
 
-def outlook(lanes: list[Lane], admits_at: int | None) -> Outlook:
+def next_work(lanes: list[Lane], admits_at: int | None) -> NextWork:
     backlog = [lane.workflow for lane in lanes if lane.has_ready]
     times = [lane.wake_at for lane in lanes] + [admits_at if backlog else None]
-    return Outlook(min((at for at in times if at is not None), default=None), backlog)
+    return NextWork(min((at for at in times if at is not None), default=None), backlog)
 
 
-async def claim(tx: Transaction, queue: RunQueue, workflows: list[str], most: int) -> Outlook:
+async def claim(tx: Transaction, queue: RunQueue, workflows: list[str], most: int) -> NextWork:
     """Give the transaction's claimant up to `most` of the queue's most urgent runs."""
     claimant = tx.claimant
     if claimant is None or not await _is_registered(tx, claimant):
-        return Outlook(None, [])
+        return NextWork(None, [])
     free = None
     if queue.limited:
         await _lock_queue(tx, queue.name)
@@ -83,12 +83,12 @@ async def claim(tx: Transaction, queue: RunQueue, workflows: list[str], most: in
     if fresh:
         tx.changes.first_turns |= await reads.first_turns(tx.sql, fresh)
     if free is not None and claimed >= free:
-        return Outlook(None, [])  # Whoever frees a slot causes another look.
+        return NextWork(None, [])  # Whoever frees a slot causes another look.
     if candidates or tx.moved_lines:
         await _move_lines(tx)
         await tx.flush()
         lanes = await survey(tx.sql, queue.name, workflows)
-    result = outlook(lanes, await rate.opens_at(tx))
+    result = next_work(lanes, await rate.opens_at(tx))
     result.progressed = any(row.id in tx.changes.rows for row in candidates)
     return result
 

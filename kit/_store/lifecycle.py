@@ -4,19 +4,19 @@ A function that raises a `kit.Error` does so before it changes anything.
 """
 
 from .._model import limits
-from .._model.effects import DEFAULT_QUEUE, Invocation, Letter, StartOptions
+from .._model.effects import DEFAULT_QUEUE, Invocation, KeyedMessage, StartOptions
 from .._model.errors import InboxFull, RunClosed, RunExists
 from .._model.records import Cancelled, Created, Done, Ending, Status, Turn, encode
 from .._model.times import NEVER
 from . import reads
-from .rows import Details, Gate, RunRow, Watcher
+from .rows import Awaiter, Details, Gate, RunRow
 from .schema import ENDINGS, KEYS, PARTS_OF_A_RUN, RUNS
 from .transaction import APPEND_TURN, Transaction
 
 _ADD_ENDING = ENDINGS.upsert()
 _ADD_KEY = KEYS.insert()
 _MOST_ERROR_TEXT = 2000
-_MANY_WATCHERS = 32
+_MANY_AWAITERS = 32
 
 
 async def start(
@@ -25,7 +25,7 @@ async def start(
     seed: str,
     invocation: Invocation,
     options: StartOptions,
-    letter: Letter | None = None,
+    keyed: KeyedMessage | None = None,
     trace: dict[str, str] | None = None,
     parent: RunRow | None = None,
 ) -> RunRow:
@@ -50,8 +50,8 @@ async def start(
         same = row.details.original_workflow == invocation.workflow
         other = "other arguments" if same else f"another workflow, {row.details.original_workflow}"
         raise RunExists(f"run {run_id!r} was started with {other}; choose another id, or use engine.get()")
-    if letter is not None:
-        await deliver(tx, row, letter)
+    if keyed is not None:
+        await deliver(tx, row, keyed)
     return row
 
 
@@ -90,23 +90,23 @@ def move_line(tx: Transaction, row: RunRow) -> None:
         tx.moved_lines[row.queue, row.queue_key] = None
 
 
-async def send(tx: Transaction, run_id: str, letter: Letter) -> bool:
-    return await deliver(tx, await tx.get(run_id), letter)
+async def send(tx: Transaction, run_id: str, keyed: KeyedMessage) -> bool:
+    return await deliver(tx, await tx.get(run_id), keyed)
 
 
-async def deliver(tx: Transaction, row: RunRow, letter: Letter) -> bool:
+async def deliver(tx: Transaction, row: RunRow, keyed: KeyedMessage) -> bool:
     """Returns False for a repeated key."""
-    name = key_space(*letter.message.channel)
+    name = key_space(*keyed.message.channel)
     query = "SELECT 1 FROM kit_keys WHERE run = ? AND name = ? AND key = ?"
-    if letter.key is not None and await tx.fetch(query, row.pk, name, letter.key):
+    if keyed.key is not None and await tx.fetch(query, row.pk, name, keyed.key):
         return False
     if row.closed_at is not None:
-        raise RunClosed(f"run {row.id!r} is {row.status}, so it cannot take {letter.message.name!r}")
+        raise RunClosed(f"run {row.id!r} is {row.status}, so it cannot take {keyed.message.name!r}")
     if row.details.unread >= limits.UNREAD_SIGNALS:
         raise InboxFull(f"run {row.id!r} has {row.details.unread:,} unread signals; let it catch up first")
-    if letter.key is not None:
-        tx.write(_ADD_KEY, row.pk, name, letter.key, None)
-    tx.post(row, letter.message)
+    if keyed.key is not None:
+        tx.write(_ADD_KEY, row.pk, name, keyed.key, None)
+    tx.post(row, keyed.message)
     return True
 
 
@@ -149,7 +149,7 @@ async def close(tx: Transaction, row: RunRow, ending: Ending) -> None:
     closing = [(row, ending)]
     for row, ending in closing:  # It grows, since a family can be deeper than the stack.
         _mark_closed(tx, row, ending)
-        if row.parent or row.details.watchers or row.details.schedule:
+        if row.parent or row.details.awaiters or row.details.schedule:
             await _tell_family(tx, row, ending)
         if row.details.open_children:
             closing += await apply_close_policies(tx, row)
@@ -168,9 +168,9 @@ def _mark_closed(tx: Transaction, row: RunRow, ending: Ending) -> None:
 
 async def _tell_family(tx: Transaction, row: RunRow, ending: Ending) -> None:
     await count_child(tx, row, -1)
-    for watcher, waiting in await _listening(tx, row):
-        tell(tx, row, waiting, watcher, ending)
-    row.details.watchers = ()
+    for awaiter, waiting in await _listening(tx, row):
+        tell(tx, row, waiting, awaiter, ending)
+    row.details.awaiters = ()
     tx.save(row)
     if row.details.schedule is not None:
         query = "UPDATE kit_schedules SET wake_at = ? WHERE name = ? AND wake_at IS NULL"
@@ -178,31 +178,31 @@ async def _tell_family(tx: Transaction, row: RunRow, ending: Ending) -> None:
         tx.changes.schedule_due = tx.now
 
 
-def tell(tx: Transaction, closed: RunRow, waiting: RunRow, watcher: Watcher, ending: Ending) -> None:
-    tx.post(waiting, Done(watcher.call, ending))
+def tell(tx: Transaction, closed: RunRow, waiting: RunRow, awaiter: Awaiter, ending: Ending) -> None:
+    tx.post(waiting, Done(awaiter.call, ending))
     if ending.status is Status.FAILED:
         if closed.details.told is None:
-            closed.details.told = watcher
+            closed.details.told = awaiter
         else:
             closed.details.sealed_by = f"run {waiting.id!r} has been told of it"
 
 
-async def watch(tx: Transaction, row: RunRow, watcher: Watcher) -> None:
-    count = len(row.details.watchers)
-    if count >= _MANY_WATCHERS and count.bit_count() == 1:  # A long-lived run outlasts most who join it.
-        row.details.watchers = tuple(watcher for watcher, _ in await _listening(tx, row))
-    row.details.watchers += (watcher,)
+async def add_awaiter(tx: Transaction, row: RunRow, awaiter: Awaiter) -> None:
+    count = len(row.details.awaiters)
+    if count >= _MANY_AWAITERS and count.bit_count() == 1:  # A long-lived run outlasts most who join it.
+        row.details.awaiters = tuple(awaiter for awaiter, _ in await _listening(tx, row))
+    row.details.awaiters += (awaiter,)
     tx.save(row)
 
 
-async def _listening(tx: Transaction, row: RunRow) -> list[tuple[Watcher, RunRow]]:
-    await tx.prefetch([watcher.run_id for watcher in row.details.watchers])
-    found = [(watcher, await tx.find(watcher.run_id)) for watcher in row.details.watchers]
+async def _listening(tx: Transaction, row: RunRow) -> list[tuple[Awaiter, RunRow]]:
+    await tx.prefetch([awaiter.run_id for awaiter in row.details.awaiters])
+    found = [(awaiter, await tx.find(awaiter.run_id)) for awaiter in row.details.awaiters]
     # A failed run may yet be resumed, and then needs what it waited for.
     return [
-        (watcher, run)
-        for watcher, run in found
-        if run is not None and run.seed == watcher.seed and (run.closed_at is None or run.status is Status.FAILED)
+        (awaiter, run)
+        for awaiter, run in found
+        if run is not None and run.seed == awaiter.seed and (run.closed_at is None or run.status is Status.FAILED)
     ]
 
 

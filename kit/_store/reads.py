@@ -9,7 +9,7 @@ import msgspec
 
 from .._model.errors import Error, RunNotFound
 from .._model.records import Created, Ending, Status, Turn, decode_ending, decode_event, decode_turn
-from .rows import COLUMNS, Mail, RunRow, from_columns
+from .rows import COLUMNS, InboxItem, RunRow, from_columns
 from .seam import Rows, Sql
 
 T = TypeVar("T")
@@ -94,12 +94,14 @@ def _decode_turns(page: Rows, expected: int, found: list[Turn]) -> None:
         expected += 1
 
 
-async def inbox(sql: Sql, pk: int, after: int = 0, up_to: int = _LAST, damaged: list[str] | None = None) -> list[Mail]:
+async def inbox(
+    sql: Sql, pk: int, after: int = 0, up_to: int = _LAST, damaged: list[str] | None = None
+) -> list[InboxItem]:
     query = "SELECT seq, at, event FROM kit_inbox WHERE run = ? AND seq > ? AND seq <= ? ORDER BY seq"
     found = []
     with _noting(damaged):
         for seq, at, body in await sql.fetch(query, pk, after, up_to):
-            found.append(Mail(seq, at, _decoded(decode_event, body, f"inbox item {seq}")))
+            found.append(InboxItem(seq, at, _decoded(decode_event, body, f"inbox item {seq}")))
     return found
 
 

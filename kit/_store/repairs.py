@@ -8,11 +8,11 @@ from .._model.records import (
     Cancelled,
     Done,
     Event,
+    FailureUndone,
     Forked,
     Issued,
     Linked,
     Message,
-    Recalled,
     Resumed,
     SetAside,
     Status,
@@ -21,7 +21,7 @@ from .._model.records import (
     standing_turns,
 )
 from . import lifecycle, reads
-from .rows import Details, Gate, Mail, RunRow, Watcher
+from .rows import Awaiter, Details, Gate, InboxItem, RunRow
 from .transaction import APPEND_TURN, Transaction
 
 _AWAITS_ANOTHER_RUN = ("child", "start", "send", "cancel")
@@ -56,8 +56,8 @@ async def resume(tx: Transaction, run_id: str) -> None:
 
 async def resume_child(tx: Transaction, parent: RunRow, call: str, run_id: str) -> bool:
     """Resume a failed child whose failure has had no effect but on this call. Returns whether it could."""
-    child, watcher = await tx.find(run_id), Watcher(parent.id, parent.seed, call)
-    if child is None or child.details.told != watcher or child.details.parent_pk != parent.pk:
+    child, awaiter = await tx.find(run_id), Awaiter(parent.id, parent.seed, call)
+    if child is None or child.details.told != awaiter or child.details.parent_pk != parent.pk:
         return False
     if child.details.policy == "abandon":  # It has a life of its own, and nobody may be waiting for it.
         return False
@@ -66,7 +66,7 @@ async def resume_child(tx: Transaction, parent: RunRow, call: str, run_id: str) 
     except (UsageError, reads.Damaged):
         return False
     child.details.told = None
-    await lifecycle.watch(tx, child, watcher)
+    await lifecycle.add_awaiter(tx, child, awaiter)
     return True
 
 
@@ -137,22 +137,22 @@ def _taken_in(superseded: list[Turn], kinds: Mapping[str, CallKind]) -> Iterator
 
 
 async def _deliver_again(
-    tx: Transaction, row: RunRow, turns: list[Turn], superseded: list[Turn], unread: list[Mail]
+    tx: Transaction, row: RunRow, turns: list[Turn], superseded: list[Turn], unread: list[InboxItem]
 ) -> None:
     """Write the inbox anew, so that the run takes everything in the order that it would have."""
     kinds = {call.id: call.kind for turn in turns for call in turn.calls if call.kind != "stop"}
     await tx.fetch("DELETE FROM kit_inbox WHERE run = ?", row.pk)
-    tx.changes.mail.pop(row.pk, None)
+    tx.changes.posted.pop(row.pk, None)
     row.details.unread = 0
     for at, event in (*_taken_in(superseded, kinds), *((mail.at, mail.event) for mail in unread)):
         row.inbox_seq += 1  # Not `tx.post`: events keep their times, and signals the numbers that a fork knows them by.
-        tx.put_mail(row, Mail(row.inbox_seq, at, _recalled(event, kinds) or event))
+        tx.put_in_inbox(row, InboxItem(row.inbox_seq, at, _failure_undone(event, kinds) or event))
 
 
-def _recalled(event: Event, kinds: Mapping[str, CallKind]) -> Recalled | None:
+def _failure_undone(event: Event, kinds: Mapping[str, CallKind]) -> FailureUndone | None:
     """A failed child is resumed only once its parent runs again, since it may share the parent's slot."""
     if isinstance(event, Done) and event.ending.status is Status.FAILED and kinds.get(event.call) in ("child", "start"):
-        return Recalled(event.call, event.ending)
+        return FailureUndone(event.call, event.ending)
     return None
 
 
@@ -215,7 +215,7 @@ async def _copy_unread(tx: Transaction, source: RunRow, row: RunRow, turns: list
     signals = {event.number: event for event in later if isinstance(event, Message) and event.reply_key is None}
     for number, signal in signals.items():
         if number <= arrived and number not in taken:
-            tx.put_mail(row, Mail(number, signal.sent_at, signal))
+            tx.put_in_inbox(row, InboxItem(number, signal.sent_at, signal))
 
 
 async def delete(tx: Transaction, run_id: str) -> None:

@@ -21,7 +21,7 @@ class Gate:
     """Out of the queue, and counted against its key's limit."""
 
 
-class Watcher(Record):
+class Awaiter(Record):
     """A call in another run that waits for this run's ending."""
 
     run_id: str
@@ -42,7 +42,7 @@ class Details(Record):
     waiting_on: str | None = None
     error: str | None = None
     unread: int = 0
-    watchers: tuple[Watcher, ...] = ()
+    awaiters: tuple[Awaiter, ...] = ()
     parent_pk: int | None = None
     policy: ClosePolicy = "terminate"
     open_children: int = 0
@@ -71,7 +71,7 @@ class Details(Record):
     queue_named: bool = True
     deadline: int | None = None
     """The end of its timeout, carried over from the history that this one continues."""
-    told: Watcher | None = None
+    told: Awaiter | None = None
     """The first call that was told of its failure. Only the resuming of that call's run can resume it."""
     waited: int = 0
     """How long its `retry` policy has made it wait in all, and then before this attempt."""
@@ -118,7 +118,7 @@ class RunRow(msgspec.Struct, gc=False):
         return row  # type: ignore[no-any-return]
 
 
-class Mail(Record):
+class InboxItem(Record):
     """An item in a run's inbox."""
 
     seq: int

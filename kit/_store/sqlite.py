@@ -18,7 +18,7 @@ from .._model.errors import StorageError, UsageError
 from . import locks, schema
 from .locations import MEMORY, why_not_a_path
 from .seam import Durability, Unavailable, Work
-from .sqlite_sql import Connection, Job
+from .sqlite_sql import Connection, Trip
 
 T = TypeVar("T")
 
@@ -142,7 +142,7 @@ class Sqlite:
         if connection is None:
             raise StorageError(f"{self.label} is closed")
         try:
-            return await connection.execute_fetchall("", Job(function))  # type: ignore[return-value]
+            return await connection.execute_fetchall("", Trip(function))  # type: ignore[return-value]
         except sqlite3.Error as error:
             raise self._classified(error) from None
 

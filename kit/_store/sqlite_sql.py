@@ -22,7 +22,7 @@ _REWRITES = {
 _to_json = msgspec.json.Encoder().encode
 
 
-class Job:
+class Trip:
     """Passed as the parameters of `execute`, to run a function on aiosqlite's thread in one trip."""
 
     def __init__(self, function: Callable[["Connection"], Any]) -> None:
@@ -42,7 +42,7 @@ class Connection(sqlite3.Connection):
         self._memo_version: Rows = ()
 
     def execute(self, sql: str, parameters: Any = (), /) -> Any:
-        if type(parameters) is Job:
+        if type(parameters) is Trip:
             parameters.connection = self
             return parameters
         return super().execute(sql, parameters)

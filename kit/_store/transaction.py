@@ -10,13 +10,13 @@ from .._model.errors import RunNotFound
 from .._model.incidents import Incident
 from .._model.queues import RunQueue
 from .._model.records import Ending, Event, Message, Turn, encode
-from .rows import COLUMNS, Mail, RunRow, from_columns, to_columns
+from .rows import COLUMNS, InboxItem, RunRow, from_columns, to_columns
 from .schema import INBOX, JOURNAL, RUNS
 from .seam import Bulk, Rows, Sql
 
 _SAVE_RUN = RUNS.upsert("workflow", "queue", *list(RUNS.columns)[list(RUNS.columns).index("status") :])
 _MOST_REMEMBERED = 8192
-_ADD_MAIL = INBOX.upsert()
+_ADD_TO_INBOX = INBOX.upsert()
 APPEND_TURN = JOURNAL.insert()
 
 
@@ -39,7 +39,7 @@ class Changes(msgspec.Struct):
     now: int
     rows: dict[str, RunRow] = {}
     deleted: list[str] = []
-    mail: dict[int, list[Mail]] = {}
+    posted: dict[int, list[InboxItem]] = {}
     first_turns: dict[str, Turn] = {}
     """The first turn of each new history, by its seed."""
     endings: dict[str, Ending] = {}
@@ -121,17 +121,17 @@ class Transaction:
         self._remembered.pop(row.id, None)
         self.changes.rows.pop(row.id, None)
         self.changes.endings.pop(row.id, None)
-        self.changes.mail.pop(row.pk, None)
+        self.changes.posted.pop(row.pk, None)
         self.changes.deleted.append(row.id)
 
     def write(self, bulk: Bulk, *values: Any) -> None:
         self._writes[bulk].append(values)
 
-    def put_mail(self, row: RunRow, mail: Mail) -> None:
+    def put_in_inbox(self, row: RunRow, mail: InboxItem) -> None:
         name = mail.event.name if type(mail.event) is Message else None
         row.details.unread += name is not None
-        self.write(_ADD_MAIL, row.pk, mail.seq, mail.at, name, encode(mail.event))
-        self.changes.mail.setdefault(row.pk, []).append(mail)
+        self.write(_ADD_TO_INBOX, row.pk, mail.seq, mail.at, name, encode(mail.event))
+        self.changes.posted.setdefault(row.pk, []).append(mail)
         self.save(row)
 
     def post(self, row: RunRow, event: Event) -> None:
@@ -139,7 +139,7 @@ class Transaction:
         row.inbox_seq += 1
         if type(event) is Message:
             event = msgspec.structs.replace(event, number=row.inbox_seq, sent_at=self.now)
-        self.put_mail(row, Mail(row.inbox_seq, self.now, event))
+        self.put_in_inbox(row, InboxItem(row.inbox_seq, self.now, event))
         if row.details.begun and row.details.admitted and row.closed_at is None:
             self.wake(row, self.now)
 

@@ -13,7 +13,7 @@ from .._model.records import Done, Ending, Event, Linked, Message, Status, deriv
 from .._model.times import NEVER
 from .._model.values import failures
 from . import lifecycle, reads, repairs
-from .rows import Mail, RunRow, Watcher
+from .rows import Awaiter, InboxItem, RunRow
 from .schema import FEEDS, INBOX
 from .transaction import APPEND_TURN, Transaction
 
@@ -55,7 +55,7 @@ class Advance(msgspec.Struct, gc=False):
     epoch: int
     first_seq: int = 0
     turns: list[bytes] = []
-    consumed: Sequence[Mail] = ()
+    consumed: Sequence[InboxItem] = ()
     effects: Sequence[Effect] = ()
     stash: Sequence[Event] = ()
     """Outcomes that the run cannot take now, to keep in its inbox."""
@@ -152,25 +152,25 @@ async def _apply(tx: Transaction, row: RunRow, effect: Effect, check_child: Chec
 
 
 async def _send(tx: Transaction, row: RunRow, effect: Send) -> None:
-    await lifecycle.send(tx, effect.run_id, effect.letter)
+    await lifecycle.send(tx, effect.run_id, effect.keyed)
     tx.post(row, Done(effect.call, _ACKNOWLEDGED))
 
 
 async def _start(tx: Transaction, parent: RunRow, effect: StartChild, check_child: CheckChild) -> None:
     check_child(effect.definition, effect.options.queue)
     child = await lifecycle.start(
-        tx, effect.run_id, effect.seed, effect.invocation, effect.options, effect.letter, parent=parent
+        tx, effect.run_id, effect.seed, effect.invocation, effect.options, effect.keyed, parent=parent
     )
     if own := child.seed == effect.seed:
         child.details.policy = effect.policy
     ending = None if child.closed_at is None else await lifecycle.ending_of(tx, child)
     if effect.confirm:
         tx.post(parent, Linked(effect.call, own))
-    watcher = Watcher(parent.id, parent.seed, effect.call)
+    awaiter = Awaiter(parent.id, parent.seed, effect.call)
     if ending is None:
-        await lifecycle.watch(tx, child, watcher)
+        await lifecycle.add_awaiter(tx, child, awaiter)
     else:
-        lifecycle.tell(tx, child, parent, watcher, ending)
+        lifecycle.tell(tx, child, parent, awaiter, ending)
     tx.save(child)
 
 
@@ -204,9 +204,9 @@ async def _renew(tx: Transaction, row: RunRow, renew: Renew, length: int) -> Non
         tx.changes.replaced.append((row.id, await reads.turns(tx.sql, row.pk)))
     await tx.fetch("DELETE FROM kit_journal WHERE run = ?", row.pk)
     await tx.fetch("DELETE FROM kit_inbox WHERE run = ? AND name IS NULL", row.pk)
-    tx.changes.mail[row.pk] = [mail for mail in tx.changes.mail.get(row.pk, ()) if type(mail.event) is Message]
+    tx.changes.posted[row.pk] = [mail for mail in tx.changes.posted.get(row.pk, ()) if type(mail.event) is Message]
     for message in renew.unread:
-        tx.put_mail(row, Mail(message.number, message.sent_at, message))
+        tx.put_in_inbox(row, InboxItem(message.number, message.sent_at, message))
     row.seed, row.workflow, row.owner = derive(row.seed, "next"), renew.invocation.workflow, None
     details.earlier_turns += length
     details.begun, details.suspended, details.sealed_by = False, 0, None

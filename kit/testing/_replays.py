@@ -7,10 +7,10 @@ from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 from .._authoring.workflows import Workflow
-from .._engine.history import History
-from .._engine.self_check import check_libraries
-from .._engine.settings import workflows_by_name
-from .._engine.watchdog import Watchdog
+from .._engine.base.settings import workflows_by_name
+from .._engine.client.history import History
+from .._engine.worker.self_check import check_libraries
+from .._engine.worker.watchdog import Watchdog
 from .._model.errors import PayloadError, RunBlocked, UsageError
 from .._model.records import Ending, Status
 from .._model.values.compare import check_same

@@ -10,11 +10,11 @@ from typing import Any, Self, TypeVar, Unpack
 from .._authoring.step_scope import step_scope
 from .._authoring.steps import Step
 from .._authoring.workflows import Call, Workflow
+from .._engine.base.settings import workflows_by_name
+from .._engine.client.history import History
+from .._engine.client.run import Run
 from .._engine.engine import Engine, StartArguments
-from .._engine.history import History
-from .._engine.run import Run
 from .._engine.session import Session
-from .._engine.settings import workflows_by_name
 from .._model.errors import Error, RunBlocked, RunNotFound, UsageError
 from .._model.records import OPEN, Status, Turn
 from .._model.times import NEVER, Duration, instant, span, to_datetime
@@ -134,7 +134,7 @@ class Sandbox:
         """Skip time until the run closes, then give its result."""
         if not isinstance(run, Run):
             raise UsageError(f"finish() takes what start() returned, not {run!r}; for a call, use box.run()")
-        tracker, commits = self._session.watch.track(run.id), self._commits + self._max_commits
+        tracker, commits = self._session.client.notifier.track(run.id), self._commits + self._max_commits
         seen = -1
 
         async def is_over() -> bool:

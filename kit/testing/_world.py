@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from .._authoring.steps import Step
-from .._engine.environment import Cancellable, Environment
+from .._engine.base.environment import Cancellable, Environment
 from .._model.records import derive
 from .._model.signatures import is_async
 from .._model.values.copies import Given

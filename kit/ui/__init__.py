@@ -1,4 +1,4 @@
-"""The dashboard. The command shares its wording, so importing this package does not need the ui extra."""
+"""The dashboard. Importing this package does not need the ui extra; `dashboard` says so if that is missing."""
 
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, TypeAlias

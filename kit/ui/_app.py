@@ -12,16 +12,16 @@ from starlette.responses import HTMLResponse, PlainTextResponse, RedirectRespons
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from .._engine import admin
+from .._engine.client.run import Run
 from .._engine.engine import Engine
-from .._engine.run import Run
 from .._model.errors import Error, InboxFull, RunClosed, RunExists, RunNotFound, StorageError, UsageError
 from .._model.records import Status
+from .._operator import admin
+from .._operator.operations import APPLIES_TO, awaited_signals, ending, outcome
+from .._operator.text import inert, value_text
 from . import Authorize
 from ._guard import Guard
-from ._operations import APPLIES_TO, awaited_signals, ending, outcome
 from ._rendering import link, templates
-from ._text import inert, value_text
 from ._waterfall import waterfall
 
 _RUNS = 50

@@ -1,11 +1,10 @@
 """Who may use the dashboard, and what a browser may do with its pages."""
 
 import inspect
-import secrets
 
 from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
-from starlette.responses import PlainTextResponse, RedirectResponse, Response
+from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from . import Authorize
@@ -60,21 +59,3 @@ def _from_own_page(request: Request) -> bool:
         return site == "same-origin"
     origin = request.headers.get("origin", "")
     return origin.partition("://")[2] == request.headers.get("host")
-
-
-def token_gate(token: str, cookie: str) -> Authorize:
-    """Allow whoever has opened a link with the token, which then moves from the address bar to a cookie."""
-
-    def matches(given: str) -> bool:
-        return secrets.compare_digest(given.encode(), token.encode())
-
-    def authorize(request: Request) -> bool | Response:
-        if matches(request.query_params.get("token", "")):
-            response = RedirectResponse(f"?{request.url.remove_query_params('token').query}".rstrip("?") or "./", 303)
-            response.set_cookie(cookie, token, httponly=True, samesite="lax")
-            return response
-        return matches(request.cookies.get(cookie, "")) or PlainTextResponse(
-            "Open the link that `kit ui` printed.", 403
-        )
-
-    return authorize

@@ -6,8 +6,8 @@ from urllib.parse import urlencode
 import jinja2
 from markupsafe import Markup
 
-from .._engine.admin import MOST_COUNTED
-from . import _operations, _text
+from .._operator import operations, text
+from .._operator.admin import MOST_COUNTED
 
 _PREVIEW = 2000
 
@@ -22,7 +22,7 @@ def link(page: str, **query: object) -> str:
 
 
 def _finalize(value: Any) -> Any:
-    return _text.inert(value, keep="\n\t") if isinstance(value, str) and not isinstance(value, Markup) else value
+    return text.inert(value, keep="\n\t") if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
 templates = jinja2.Environment(
@@ -34,18 +34,18 @@ templates = jinja2.Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-templates.globals.update(link=link, applies_to=_operations.APPLIES_TO, remarks=_operations.remarks)
+templates.globals.update(link=link, applies_to=operations.APPLIES_TO, remarks=operations.remarks)
 templates.filters.update(
-    age=_operations.age,
-    waiting_for=_operations.waiting_for,
-    rhythm=_operations.rhythm,
-    counted=_text.counted,
-    duration=_text.duration,
-    relative=_text.relative,
-    stamp=_text.stamp,
+    age=operations.age,
+    waiting_for=operations.waiting_for,
+    rhythm=operations.rhythm,
+    counted=text.counted,
+    duration=text.duration,
+    relative=text.relative,
+    stamp=text.stamp,
     words=lambda name: name.replace("_", " "),
     percent=lambda share: f"{share:.2f}%",
     tally=lambda count, capped=False: f"{count:,}{'+' if capped or count == MOST_COUNTED else ''}",
-    text_preview=lambda text, most=_PREVIEW: _text.excerpt(text, most),
-    value_preview=lambda value: _text.value_text(value, _PREVIEW),
+    text_preview=lambda whole, most=_PREVIEW: text.excerpt(whole, most),
+    value_preview=lambda value: text.value_text(value, _PREVIEW),
 )

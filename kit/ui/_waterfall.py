@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from .._engine.history import Checkpoint, OpenCall
-from .._engine.info import RunInfo
+from .._engine.client.history import Checkpoint, OpenCall
+from .._engine.client.info import RunInfo
 from .._model.records import Status
-from ._operations import MESSAGES, is_error, waiting_for
+from .._operator.operations import MESSAGES, is_error, waiting_for
 
 _WORK = ("step", "attempt")
 _FOLDED_SHARE = 0.16

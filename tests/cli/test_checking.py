@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 import kit
-from kit._engine import watchdog
+from kit._engine.worker import watchdog
 
 from . import shop
 

@@ -95,7 +95,7 @@ async def test_a_bulk_cancel_asks_first_and_touches_only_what_matches(engine, co
 
 
 async def test_a_bulk_repair_reaches_past_the_first_page(engine, command, monkeypatch):
-    monkeypatch.setattr("kit._engine.admin._PAGE", 2)
+    monkeypatch.setattr("kit._operator.admin._PAGE", 2)
     monkeypatch.setattr("kit._cli.steering._REPAIRS_AT_ONCE", 2)
     for number in range(5):
         await engine.start(shop.pay(number), delay=3600)

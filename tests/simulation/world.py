@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing, contextmanager
 from unittest import mock
 
 import kit
-from kit._engine.environment import Environment
+from kit._engine.base.environment import Environment
 from kit._engine.session import Session
 from kit._store.locations import MEMORY
 from kit._store.seam import Unavailable

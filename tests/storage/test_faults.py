@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 import kit
-from kit._engine import committer
+from kit._engine.base import committer
 
 from ..support.ledger import eventually
 from ..support.sql import is_postgres, outside_connection, query, writers_turn

@@ -7,7 +7,7 @@ import time
 import pytest
 
 import kit
-from kit._engine import watchdog
+from kit._engine.worker import watchdog
 
 from ..support.ledger import eventually
 from ..support.workflows import collect, job, number, poison, reaches, serve, steps_of, work, worker

@@ -5,7 +5,7 @@ import sqlite3
 from contextlib import closing
 
 import kit
-from kit._engine import admin
+from kit._operator import admin
 from kit._store import sqlite_sql
 
 from ..fixtures import format_1

@@ -3,7 +3,7 @@ from datetime import timedelta
 
 import pytest
 
-from kit.ui._text import duration, value_text
+from kit._operator.text import duration, value_text
 
 
 @pytest.mark.parametrize(

@@ -12,26 +12,26 @@ import logging
 from functools import partial
 from typing import TYPE_CHECKING
 
-from .._model.effects import Reply
-from .._model.errors import PayloadError, StorageError, UsageError
-from .._model.records import Done, Retrying, SetAside, Started, Turn, encode
-from .._model.values import failures
-from .._replay.calls import PendingStep
-from .._replay.divergence import Blocked
-from .._replay.execution import Execution
-from .._replay.script import Script
-from .._store import reads, turns
-from .._store.engines import SUSPECT_AFTER
-from .._store.rows import Mail, RunRow
-from .._store.seam import Sql
-from .._store.transaction import Changes
-from .._store.turns import Advance, Close, Park, Renew
+from ..._model.effects import Reply
+from ..._model.errors import PayloadError, StorageError, UsageError
+from ..._model.records import Done, Retrying, SetAside, Started, Turn, encode
+from ..._model.values import failures
+from ..._replay.calls import PendingStep
+from ..._replay.divergence import Blocked
+from ..._replay.execution import Execution
+from ..._replay.script import Script
+from ..._store import reads, turns
+from ..._store.engines import SUSPECT_AFTER
+from ..._store.rows import InboxItem, RunRow
+from ..._store.seam import Sql
+from ..._store.transaction import Changes
+from ..._store.turns import Advance, Close, Park, Renew
+from ..base.committer import Job
+from ..base.environment import Alarm
 from .agenda import Agenda, screened
-from .committer import Job
 from .crew import Crew
-from .environment import Alarm
 from .finale import finale
-from .mailbox import Mailbox
+from .inbox import Inbox
 
 if TYPE_CHECKING:
     from .worker import Worker
@@ -51,9 +51,9 @@ class Resident:
         self._gone = False
         self._busy = False
         """A commit or a read is in flight."""
-        self._begin_history(row, Mailbox())
+        self._begin_history(row, Inbox())
 
-    def _begin_history(self, row: RunRow, mailbox: Mailbox) -> None:
+    def _begin_history(self, row: RunRow, mailbox: Inbox) -> None:
         self.workflow = self._worker.workflows[row.workflow]
         self.execution = Execution(row.id, self.workflow, partial(self._worker.intruded, row.id, row.seed))
         self._agenda = Agenda(mailbox)
@@ -65,7 +65,7 @@ class Resident:
         self._void = False
         """It has blocked, and its execution is of no more use."""
         self._advance: Advance | None = None
-        self._delivering: Mail | None = None
+        self._delivering: InboxItem | None = None
         self._alarm: Alarm | None = None
         self._wants_commit = self._wants_visit = False
 
@@ -120,7 +120,7 @@ class Resident:
             self._claimed(row, changes)
         self.row, agenda = row, self._agenda
         if row.inbox_seq > agenda.mailbox.seen:
-            agenda.mailbox.add_consecutive(changes.mail.get(row.pk, ()))
+            agenda.mailbox.add_consecutive(changes.posted.get(row.pk, ()))
         agenda.horizon, agenda.suspended = changes.now, row.details.suspended
         if self.owned and (changed or claimed):
             if row.halted:
@@ -141,7 +141,7 @@ class Resident:
 
     def _forget_all_but_the_turns(self, row: RunRow) -> None:
         self._crew.dismiss()
-        self._agenda = Agenda(Mailbox())
+        self._agenda = Agenda(Inbox())
         self._crew = Crew(self._worker.bench, row, self.execution, self._agenda, self)
         steps = {id: call for id, call in self.execution.pending.items() if isinstance(call, PendingStep)}
         self.execution.changed_steps |= steps
@@ -185,7 +185,7 @@ class Resident:
     async def _load(self) -> None:
         row, mailbox, execution = self.row, self._agenda.mailbox, self.execution
 
-        async def read(sql: Sql) -> tuple[Script, list[Mail]]:
+        async def read(sql: Sql) -> tuple[Script, list[InboxItem]]:
             journal = await reads.turns(sql, row.pk, execution.length) if self._needs_journal else []
             behind = mailbox.seen < row.inbox_seq
             mail = await reads.inbox(sql, row.pk, mailbox.seen, row.inbox_seq) if behind else []
@@ -202,7 +202,7 @@ class Resident:
         else:
             if execution.length and not self._gone and script.has_resume():
                 self._unload()  # Turns that this copy has taken may no longer count.
-                self._begin_history(row, Mailbox())
+                self._begin_history(row, Inbox())
                 self._catching_up_to = self._worker.environment.now()
             else:
                 execution.load(script)
@@ -253,7 +253,7 @@ class Resident:
                 return False
         if execution.started_at is None:
             timeout = details.timeout or self.workflow.timeout
-            mail = Mail(0, now, Started(timeout if details.deadline is None else details.deadline - now))
+            mail = InboxItem(0, now, Started(timeout if details.deadline is None else details.deadline - now))
         elif (next_mail := self._agenda.take(execution, now)) is not None:
             mail = next_mail
         else:
@@ -303,7 +303,7 @@ class Resident:
             return True
         return self._catching_up_to is None and not agenda.has_mail(execution)
 
-    def _consume(self, mail: Mail) -> None:
+    def _consume(self, mail: InboxItem) -> None:
         self._delivering = None
         if mail.seq:
             advance = self._next_advance()

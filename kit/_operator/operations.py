@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from datetime import datetime, timedelta
 from typing import Literal, TypeAlias
 
-from .._engine.history import Checkpoint, History
-from .._engine.info import RunInfo, ScheduleInfo
+from .._engine.client.history import Checkpoint, History
+from .._engine.client.info import RunInfo, ScheduleInfo
 from .._model.records import HALTED, OPEN, Status
-from ._text import duration, relative
+from .text import duration, relative
 
 Repair: TypeAlias = Literal["pause", "resume", "cancel", "terminate"]
 

@@ -6,8 +6,8 @@ import sys
 import threading
 import traceback
 
-from .._replay import stacks
-from .._replay.execution import Execution, Unloaded
+from ..._replay import stacks
+from ..._replay.execution import Execution, Unloaded
 
 log = logging.getLogger("kit")
 SECONDS = 10

@@ -6,9 +6,9 @@ from opentelemetry import context, metrics, trace
 from opentelemetry.context import Context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from .._model.records import Status
-from .._store.rows import RunRow
-from .._store.transaction import Changes
+from ..._model.records import Status
+from ..._store.rows import RunRow
+from ..._store.transaction import Changes
 from .telemetry import Telemetry
 
 _propagator = TraceContextTextMapPropagator()

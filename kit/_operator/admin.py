@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Sequence
-from contextlib import AsyncExitStack
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -11,23 +10,21 @@ import msgspec
 
 from .._authoring.tools import json_arguments
 from .._authoring.workflows import Workflow
+from .._engine.client.info import RunInfo, live_engines, run_infos
+from .._engine.client.run import Run, start_run
+from .._engine.engine import Engine
+from .._engine.retention import BATCH
 from .._model import limits
-from .._model.effects import Invocation, Letter, StartOptions
-from .._model.errors import PayloadError, UsageError
+from .._model.effects import Invocation, KeyedMessage, StartOptions
+from .._model.errors import PayloadError
 from .._model.records import Message, Status
-from .._model.times import SECOND, Duration, span, to_datetime
+from .._model.times import Duration, span, to_datetime
 from .._model.values.codec import json_payload, plain
 from .._model.values.fingerprints import Arguments
-from .._store import copying, lifecycle, reads, repairs
-from .._store.databases import database_at
+from .._store import lifecycle, reads, repairs
 from .._store.locations import Location
 from .._store.rows import RunRow
 from .._store.seam import Sql
-from .._store.sqlite import Sqlite
-from .engine import Engine
-from .info import RunInfo, live_engines, run_infos
-from .retention import BATCH
-from .run import Run, start_run
 
 MOST_COUNTED = 10_000
 _PAGE = 2000
@@ -83,20 +80,20 @@ async def every_run(
             rows += page
         return rows[::-1]
 
-    session = engine._open("every_run")
-    rows = await session.committer.read_snapshot(read)
-    return await run_infos(rows, session.committer, session.environment.now())
+    opened = engine._open("every_run")
+    rows = await opened.committer.read_snapshot(read)
+    return await run_infos(rows, opened.committer, opened.environment.now())
 
 
 async def start_untyped(
     engine: Engine, workflow: str, arguments: str | bytes, id: str | None, options: StartOptions
 ) -> Run[Any]:
     """Start a workflow by name. The engine that takes the run checks the JSON arguments."""
-    session = engine._open("start")
+    opened = engine._open("start")
     payloads = json_arguments(arguments, limits.check_name("a workflow's name", workflow))
     _check_size(sum(map(len, payloads.values())))
     fingerprint = Arguments({name: plain(payload) for name, payload in payloads.items()}, {}).fingerprint()
-    return await start_run(session, Invocation(workflow, payloads, fingerprint, None), None, id, options)
+    return await start_run(opened, Invocation(workflow, payloads, fingerprint, None), None, id, options)
 
 
 async def send_untyped(run: Run[Any], name: str, value: str | bytes, idempotency_key: str | None = None) -> bool:
@@ -107,8 +104,8 @@ async def send_untyped(run: Run[Any], name: str, value: str | bytes, idempotency
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise PayloadError(f'the value must be JSON, such as {{"ok": true}} or "text" in quotes: {error}') from None
     key = None if idempotency_key is None else limits.check_name("an idempotency key", idempotency_key)
-    letter = Letter(Message(limits.check_name("a signal's name", name), json_payload(text), ""), key)
-    return await run._write("send", partial(lifecycle.send, letter=letter))
+    keyed = KeyedMessage(Message(limits.check_name("a signal's name", name), json_payload(text), ""), key)
+    return await run._write("send", partial(lifecycle.send, keyed=keyed))
 
 
 def _check_size(size: int) -> None:
@@ -130,23 +127,8 @@ async def queues(engine: Engine) -> list[QueueInfo]:
 
 async def prune(engine: Engine, older_than: Duration) -> int:
     """Delete the runs that closed over `older_than` ago, as retention would. Returns how many."""
-    session = engine._open("prune")
-    closed_by, total = session.environment.now() - span(older_than, "older_than"), 0
-    while deleted := (await session.committer.write(partial(repairs.prune, closed_by=closed_by, most=BATCH)))[0]:
+    opened = engine._open("prune")
+    closed_by, total = opened.environment.now() - span(older_than, "older_than"), 0
+    while deleted := (await opened.committer.write(partial(repairs.prune, closed_by=closed_by, most=BATCH)))[0]:
         total += deleted
     return total
-
-
-async def copy_database(source: Location, target: Location) -> int:
-    """Copy a stopped SQLite database, open runs included, into an empty PostgreSQL one.
-
-    Returns the number of runs. The source is left as it is; do not start engines on both.
-    """
-    old, new = (database_at(source, "full", 0, create=False), database_at(target, "full", 3600 * SECOND, create=True))
-    if not isinstance(old, Sqlite) or isinstance(new, Sqlite):
-        raise UsageError("the source must be the path of a SQLite database, and the target a postgresql:// URL")
-    async with AsyncExitStack() as stack:
-        for database in (old, new):
-            stack.push_async_callback(database.close)
-            await database.open(lambda: None)
-        return await copying.copy(old, new)

@@ -13,24 +13,24 @@ from weakref import WeakValueDictionary
 
 import anyio
 
-from .._authoring.sleeping import release
-from .._authoring.step_scope import StepCaller, step_scope
-from .._authoring.steps import Step
-from .._model.errors import StepTimeout
-from .._model.incidents import Incident
-from .._model.records import Done, Ending, Retrying, Status, derive
-from .._model.retry import Again, Trial
-from .._model.times import NEVER, SECOND
-from .._model.values import failures
-from .._model.values.copies import Given
-from .._model.values.tracebacks import from_users_frame
-from .._replay import hooks
-from .._replay.calls import PendingStep
-from .._store.rows import RunRow
-from .environment import Environment
+from ..._authoring.sleeping import release
+from ..._authoring.step_scope import StepCaller, step_scope
+from ..._authoring.steps import Step
+from ..._model.errors import StepTimeout
+from ..._model.incidents import Incident
+from ..._model.records import Done, Ending, Retrying, Status, derive
+from ..._model.retry import Again, Trial
+from ..._model.times import NEVER, SECOND
+from ..._model.values import failures
+from ..._model.values.copies import Given
+from ..._model.values.tracebacks import from_users_frame
+from ..._replay import hooks
+from ..._replay.calls import PendingStep
+from ..._store.rows import RunRow
+from ..base.environment import Environment
+from ..base.telemetry import Telemetry
 from .membership import Membership
 from .sharing import SharedObjects
-from .telemetry import Telemetry
 
 log = logging.getLogger("kit")
 

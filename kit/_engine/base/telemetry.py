@@ -6,11 +6,11 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import Context
 
-from .._model.incidents import Incident
-from .._model.records import Status
-from .._model.values import failures
-from .._store.rows import RunRow
-from .._store.transaction import Changes
+from ..._model.incidents import Incident
+from ..._model.records import Status
+from ..._model.values import failures
+from ..._store.rows import RunRow
+from ..._store.transaction import Changes
 
 log = logging.getLogger("kit")
 _NOTHING = nullcontext()

@@ -3,17 +3,17 @@
 import contextvars
 from typing import Any
 
-from .._authoring.workflows import Workflow
-from .._model.effects import Invocation
-from .._model.errors import RunTimedOut
-from .._model.incidents import Incident
-from .._model.records import Ending, Message, Status
-from .._model.retry import Trial, Tries
-from .._model.values import failures
-from .._replay.execution import Execution
-from .._store.rows import RunRow
-from .._store.turns import Close, Renew
-from .telemetry import log_retry
+from ..._authoring.workflows import Workflow
+from ..._model.effects import Invocation
+from ..._model.errors import RunTimedOut
+from ..._model.incidents import Incident
+from ..._model.records import Ending, Message, Status
+from ..._model.retry import Trial, Tries
+from ..._model.values import failures
+from ..._replay.execution import Execution
+from ..._store.rows import RunRow
+from ..._store.turns import Close, Renew
+from ..base.telemetry import log_retry
 
 
 def finale(

@@ -8,12 +8,12 @@ from typing import Any, Self
 
 import msgspec
 
-from .._model import records
-from .._model.errors import UsageError
-from .._model.records import Ending, Failure, Issued, Message, Status, Turn
-from .._model.times import to_datetime
-from .._model.values.codec import plain
-from .._store.schema import FORMAT
+from ..._model import records
+from ..._model.errors import UsageError
+from ..._model.records import Ending, Failure, Issued, Message, Status, Turn
+from ..._model.times import to_datetime
+from ..._model.values.codec import plain
+from ..._store.schema import FORMAT
 
 _KINDS = {"child": "child", "start": "child", "step": "step", "timer": "timer", "send": "send", "cancel": "send"}
 
@@ -127,7 +127,7 @@ class History(list[Checkpoint]):
                 yield
 
     def _checkpoint(self, it: Checkpoint, event: records.Event) -> Checkpoint:
-        if isinstance(event, records.Done | records.Retrying | records.Fired | records.Linked | records.Recalled):
+        if isinstance(event, records.Done | records.Retrying | records.Fired | records.Linked | records.FailureUndone):
             call, at = self._calls.get(event.call) or (Issued("", "step", "?"), 0)
             it.kind, it.name, it.began, it.run_id = (_KINDS[call.kind], call.name, to_datetime(at), call.target or None)
         if isinstance(event, records.Done | records.Retrying) and event.began:
@@ -144,7 +144,7 @@ class History(list[Checkpoint]):
                 _failed(it, failure)
             case records.Linked():
                 it.kind = "child_started"
-            case records.Recalled(_, ending):
+            case records.FailureUndone(_, ending):
                 it.kind = "resumed"
                 _failed(it, ending.failure)
             case Message():

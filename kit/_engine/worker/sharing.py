@@ -7,13 +7,13 @@ replay does: an object from outside is the very same one there, and the workflow
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from .._model.errors import ChangedSharedObject
-from .._model.records import Turn
-from .._model.values.contents import Contents
-from .._replay.calls import PendingStep
-from .._replay.divergence import Blocked
-from .._replay.execution import Execution
-from .._replay.script import Script
+from ..._model.errors import ChangedSharedObject
+from ..._model.records import Turn
+from ..._model.values.contents import Contents
+from ..._replay.calls import PendingStep
+from ..._replay.divergence import Blocked
+from ..._replay.execution import Execution
+from ..._replay.script import Script
 
 _MOST_REMEMBERED = 4096
 _LARGE = 1000

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 
-from .._model.records import Status
-from .._model.times import SECOND, to_datetime, to_text
-from .._store import engines
-from .._store.rows import Gate, RunRow
-from .._store.schedules import Listing
-from .committer import Committer
+from ..._model.records import Status
+from ..._model.times import SECOND, to_datetime, to_text
+from ..._store import engines
+from ..._store.rows import Gate, RunRow
+from ..._store.schedules import Listing
+from ..base.committer import Committer
 
 
 @dataclass(frozen=True, slots=True)

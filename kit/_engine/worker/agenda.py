@@ -4,13 +4,13 @@ import heapq
 from collections import deque
 from itertools import islice
 
-from .._model.errors import PayloadError
-from .._model.records import Cancelled, Done, Event, Fired, Linked, Message, Recalled, Retrying, SetAside
-from .._model.times import NEVER, to_text
-from .._replay.calls import PendingStep
-from .._replay.execution import Execution
-from .._store.rows import Mail
-from .mailbox import Mailbox
+from ..._model.errors import PayloadError
+from ..._model.records import Cancelled, Done, Event, FailureUndone, Fired, Linked, Message, Retrying, SetAside
+from ..._model.times import NEVER, to_text
+from ..._replay.calls import PendingStep
+from ..._replay.execution import Execution
+from ..._store.rows import InboxItem
+from .inbox import Inbox
 
 _WAITS_NAMED = 5
 
@@ -18,9 +18,9 @@ _WAITS_NAMED = 5
 class Agenda:
     __slots__ = ("backoffs", "horizon", "mailbox", "outcomes", "suspended")
 
-    def __init__(self, mailbox: Mailbox) -> None:
+    def __init__(self, mailbox: Inbox) -> None:
         self.mailbox = mailbox
-        self.outcomes: deque[Mail] = deque()
+        self.outcomes: deque[InboxItem] = deque()
         """Of attempts in this process. They are not stored yet, so their seq is 0."""
         self.backoffs: list[tuple[int, str]] = []
         self.horizon = 0
@@ -30,14 +30,14 @@ class Agenda:
     def has_mail(self, execution: Execution) -> bool:
         return bool(self.outcomes) or self.mailbox.first(execution.channels) is not None
 
-    def take(self, execution: Execution, now: int) -> Mail | None:
+    def take(self, execution: Execution, now: int) -> InboxItem | None:
         """The next event. None if there is none, or if it is a timer that has to wait for the horizon."""
         mail = self.mailbox.first(execution.channels)
         if self.outcomes and (mail is None or self.outcomes[0].at < mail.at):
             mail = self.outcomes[0]
         due, timer = self.next_timer(execution)
         if timer is not None and due <= now and (mail is None or due < mail.at):
-            return Mail(0, due, timer) if due <= self.horizon else None
+            return InboxItem(0, due, timer) if due <= self.horizon else None
         if mail is None:
             return None
         if mail.seq:
@@ -88,7 +88,7 @@ class Agenda:
 
 def screened(event: Event, execution: Execution) -> Event | None:
     """The event as the run should get it. None for the end of a call that has already ended."""
-    if type(event) is Done or type(event) is Retrying or type(event) is Linked or type(event) is Recalled:
+    if type(event) is Done or type(event) is Retrying or type(event) is Linked or type(event) is FailureUndone:
         return event if event.call in execution.pending else None
     if type(event) is Message:
         codec = execution.channels[event.channel].wanted_as()

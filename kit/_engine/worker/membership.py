@@ -9,10 +9,10 @@ from functools import partial
 
 import msgspec
 
-from .._model.times import SECOND
-from .._store import engines
-from .._store.transaction import Changes
-from .committer import Committer, Job
+from ..._model.times import SECOND
+from ..._store import engines
+from ..._store.transaction import Changes
+from ..base.committer import Committer, Job
 
 log = logging.getLogger("kit")
 _PEER_INTERVAL = 0.3

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from .._model.times import SECOND
-from .environment import Cancellable, Environment
+from ..._model.times import SECOND
+from ..base.environment import Cancellable, Environment
 
 T = TypeVar("T")
 _TRIAL = 30 * SECOND

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-from .._authoring.workflows import Workflow
-from .._model import limits
-from .._model.effects import DEFAULT_QUEUE
-from .._model.errors import UsageError
-from .._model.queues import RunQueue
-from .._model.times import Duration, optional_span, positive_span, span
-from .._store.seam import Durability
+from ..._authoring.workflows import Workflow
+from ..._model import limits
+from ..._model.effects import DEFAULT_QUEUE
+from ..._model.errors import UsageError
+from ..._model.queues import RunQueue
+from ..._model.times import Duration, optional_span, positive_span, span
+from ..._store.seam import Durability
 
 T = TypeVar("T", Workflow[..., Any], RunQueue)
 

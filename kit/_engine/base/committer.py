@@ -11,10 +11,10 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import msgspec
 
-from .._model.errors import Error, StorageError
-from .._store import claims
-from .._store.seam import Database, Sql, Unavailable, Work
-from .._store.transaction import Changes, Claimant, Transaction
+from ..._model.errors import Error, StorageError
+from ..._store import claims
+from ..._store.seam import Database, Sql, Unavailable, Work
+from ..._store.transaction import Changes, Claimant, Transaction
 from .environment import Environment
 
 P = ParamSpec("P")

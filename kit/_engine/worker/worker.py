@@ -11,19 +11,19 @@ from functools import partial
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
 
-from .._model.values import failures
-from .._replay.execution import Unloaded
-from .._store import engines, lifecycle, reads, turns
-from .._store.transaction import Changes, Claimant
+from ..._model.values import failures
+from ..._replay.execution import Unloaded
+from ..._store import engines, lifecycle, reads, turns
+from ..._store.transaction import Changes, Claimant
+from ..base.committer import Committer, Job
+from ..base.environment import Environment
+from ..base.settings import Settings
+from ..base.telemetry import Telemetry
 from .attempts import Bench
-from .committer import Committer, Job
 from .dispatcher import Dispatcher
-from .environment import Environment
 from .membership import Membership
 from .quarantine import Quarantine
 from .resident import Resident
-from .settings import Settings
-from .telemetry import Telemetry
 from .watchdog import Watchdog
 
 log = logging.getLogger("kit")

@@ -4,12 +4,12 @@ import asyncio
 import time
 from weakref import WeakValueDictionary
 
-from .._model.records import Ending, Status
-from .._store import reads
-from .._store.rows import RunRow
-from .._store.transaction import Changes
-from .committer import Committer
-from .environment import Environment
+from ..._model.records import Ending, Status
+from ..._store import reads
+from ..._store.rows import RunRow
+from ..._store.transaction import Changes
+from ..base.committer import Committer
+from ..base.environment import Environment
 
 
 class Tracker:
@@ -26,7 +26,7 @@ class Tracker:
         """For each waiter, the row that it saw, and whether only a close or a block concerns it."""
 
 
-class Watch:
+class Notifier:
     def __init__(self, committer: Committer, environment: Environment) -> None:
         self.foreign_changes = 0
         self._committer = committer

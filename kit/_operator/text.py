@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from .._engine.info import RunInfo, ScheduleInfo
+from .._engine.client.info import RunInfo, ScheduleInfo
 
 # Control characters, line separators, marks that reorder text, and surrogates, which cannot be encoded.
 _ACTIVE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")

@@ -7,22 +7,22 @@ from typing import Any, Generic, TypeVar, overload
 
 import msgspec
 
-from .._authoring.messages import Feed, Request, Signal, letter_for
-from .._authoring.workflows import Workflow, default_id
-from .._model import limits
-from .._model.effects import Invocation, Letter, StartOptions
-from .._model.errors import RunBlocked, RunClosed, UsageError
-from .._model.records import Ending, Message, Status
-from .._model.times import SECOND, Duration, span
-from .._model.values import failures
-from .._model.values.codec import plain
-from .._store import lifecycle, reads, repairs
-from .._store.rows import RunRow
-from .._store.seam import Sql
-from .._store.transaction import Transaction
+from ..._authoring.messages import Feed, Request, Signal, keyed_message
+from ..._authoring.workflows import Workflow, default_id
+from ..._model import limits
+from ..._model.effects import Invocation, KeyedMessage, StartOptions
+from ..._model.errors import RunBlocked, RunClosed, UsageError
+from ..._model.records import Ending, Message, Status
+from ..._model.times import SECOND, Duration, span
+from ..._model.values import failures
+from ..._model.values.codec import plain
+from ..._store import lifecycle, reads, repairs
+from ..._store.rows import RunRow
+from ..._store.seam import Sql
+from ..._store.transaction import Transaction
+from .client import Client
 from .history import Checkpoint, History
 from .info import RunInfo, run_infos
-from .session import Session
 
 T = TypeVar("T")
 In = TypeVar("In")
@@ -37,25 +37,25 @@ class FeedEntry(msgspec.Struct, Generic[T], frozen=True):
 
 
 class Run(Generic[R_co]):
-    def __init__(self, session: Session, id: str, workflow: Workflow[..., R_co] | None) -> None:
+    def __init__(self, client: Client, id: str, workflow: Workflow[..., R_co] | None) -> None:
         self.id = id
-        self._session = session
+        self._client = client
         self._workflow = workflow
-        self._tracker = session.watch.track(id)
+        self._tracker = client.notifier.track(id)
 
     async def info(self) -> RunInfo:
         row = await self._read("run.info()", reads.run)
-        return (await run_infos([row], self._session.committer, self._session.environment.now()))[0]
+        return (await run_infos([row], self._client.committer, self._client.environment.now()))[0]
 
     async def result(self, timeout: Duration | None = None) -> R_co:
         """The value, or the workflow's own exception. Giving up the wait never affects the run."""
-        self._session.check_usable("run.result()")
+        self._client.check_usable("run.result()")
         row, ending = await (self._ending() if timeout is None else self._within(timeout, self._ending))
         if ending.status is not Status.COMPLETED:
             raise failures.error_of(ending, self.id)
         workflow = self._workflow
         if workflow is None or workflow.name != row.workflow:  # It may have continued as another workflow.
-            workflow = self._session.settings.workflows.get(row.workflow, workflow)
+            workflow = self._client.settings.workflows.get(row.workflow, workflow)
         return workflow.result.decode(ending.value) if workflow else plain(ending.value)  # type: ignore[no-any-return]
 
     async def history(self) -> History:
@@ -68,8 +68,8 @@ class Run(Generic[R_co]):
             mail = await reads.inbox(sql, row.pk, damaged=damage) if row.details.unread else []
             return row, history, [item.event for item in mail if isinstance(item.event, Message)]
 
-        self._session.check_usable("run.history()")
-        row, history, unread = await self._session.committer.read_snapshot(read)
+        self._client.check_usable("run.history()")
+        row, history, unread = await self._client.committer.read_snapshot(read)
         for _ in history._fill(row.closed_at, unread):
             await asyncio.sleep(0)
         if damage:
@@ -82,7 +82,7 @@ class Run(Generic[R_co]):
     async def send(self, signal: Signal[T], value: T, idempotency_key: str | None = None) -> None: ...
     async def send(self, signal: Signal[Any], value: Any = None, idempotency_key: str | None = None) -> None:
         """Durable once it returns. A key that this signal has had before is dropped, even after the close."""
-        await self._write("run.send()", partial(lifecycle.send, letter=letter_for(signal, value, idempotency_key)))
+        await self._write("run.send()", partial(lifecycle.send, keyed=keyed_message(signal, value, idempotency_key)))
 
     async def ask(
         self, request: Request[In, T], value: In, timeout: Duration | None = None, idempotency_key: str | None = None
@@ -90,10 +90,10 @@ class Run(Generic[R_co]):
         """Send a request and return its reply. Asking again with the same key gives the same reply."""
         if not isinstance(request, Request):
             raise UsageError(f"ask() takes a kit.Request, not {request!r}; send a signal with send()")
-        key = self._session.environment.new_seed(None) if idempotency_key is None else idempotency_key
+        key = self._client.environment.new_seed(None) if idempotency_key is None else idempotency_key
         message = Message(request.name, request.codec.encode(value), request.codec.label, key)
-        letter = Letter(message, limits.check_name("an idempotency key", key))
-        await self._write("run.ask()", partial(lifecycle.send, letter=letter))
+        keyed = KeyedMessage(message, limits.check_name("an idempotency key", key))
+        await self._write("run.ask()", partial(lifecycle.send, keyed=keyed))
         reply = partial(self._reply, request.name, key)
         ending = await (reply() if timeout is None else self._within(timeout, reply))
         if ending.status is not Status.COMPLETED:
@@ -107,7 +107,7 @@ class Run(Generic[R_co]):
 
     def stream(self, feed: Feed[T], after: int = 0, follow: bool = True) -> AsyncIterator[FeedEntry[T]]:
         """The feed's entries whose `seq` is over `after`; with `follow`, until the run closes."""
-        self._session.check_usable("run.stream()")
+        self._client.check_usable("run.stream()")
         limits.check_count("after", after, least=0)
         return self._stream(_checked(feed), after or 0, follow)
 
@@ -130,10 +130,10 @@ class Run(Generic[R_co]):
     async def fork(self, at: int, id: str | None = None) -> "Run[R_co]":
         """A new run with a copy of the history before checkpoint `at`."""
         limits.require_count("at", at, least=0)
-        seed = self._session.environment.new_seed(id)
+        seed = self._client.environment.new_seed(id)
         id = default_id("fork", seed) if id is None else limits.check_name("a run's id", id)
         await self._write("run.fork()", partial(repairs.fork, at=at, fork_id=id, seed=seed))
-        return Run(self._session, id, self._workflow)
+        return Run(self._client, id, self._workflow)
 
     async def delete(self) -> None:
         """Remove a closed run."""
@@ -143,35 +143,35 @@ class Run(Generic[R_co]):
         return f"<run {self.id!r}>"
 
     async def _read(self, what: str, query: Callable[[Sql, str], Awaitable[T]]) -> T:
-        self._session.check_usable(what)
-        return await self._session.committer.read(query, self.id)
+        self._client.check_usable(what)
+        return await self._client.committer.read(query, self.id)
 
     async def _write(self, what: str, change: Callable[[Transaction, str], Awaitable[T]]) -> T:
-        self._session.check_usable(what)
-        return await self._session.committer.write(lambda tx: change(tx, self.id), self.id)
+        self._client.check_usable(what)
+        return await self._client.committer.write(lambda tx: change(tx, self.id), self.id)
 
     async def _ending(self) -> tuple[RunRow, Ending]:
-        watch, tracker = self._session.watch, self._tracker
+        notifier, tracker = self._client.notifier, self._tracker
         woken = False
         while True:
             row, ending, mark = tracker.row, tracker.ending, (tracker.changes, tracker.foreign_changes)
             if ending is not None:  # Since this engine saw it close, another may have resumed or replaced it.
-                trusted = woken or (ending.status is Status.COMPLETED and mark == watch.mark(tracker))
+                trusted = woken or (ending.status is Status.COMPLETED and mark == notifier.mark(tracker))
             else:  # If an open row is out of date, the wait below finds out.
                 trusted = row is not None and row.closed_at is None and row.status is not Status.BLOCKED
             if row is None or not trusted:
-                mark = watch.mark(tracker)
+                mark = notifier.mark(tracker)
                 row, ending = await self._read("run.result()", reads.run_and_ending)
             if ending is not None:
                 return row, ending
             if row.status is Status.BLOCKED:
                 raise RunBlocked(f"run {self.id!r} is blocked: {row.details.error}")
-            await watch.changed(tracker, row, mark, final_only=True)
+            await notifier.changed(tracker, row, mark, final_only=True)
             woken = True
 
     async def _reply(self, name: str, key: str) -> Ending:
         while True:
-            mark = self._session.watch.mark(self._tracker)
+            mark = self._client.notifier.mark(self._tracker)
             row, reply = await self._read(
                 "run.ask()", partial(reads.reply, name=lifecycle.key_space(name, True), key=key)
             )
@@ -179,11 +179,11 @@ class Run(Generic[R_co]):
                 return reply
             if row.closed_at is not None:
                 raise RunClosed(f"run {self.id!r} is {row.status}, and did not answer {name!r}")
-            await self._session.watch.changed(self._tracker, row, mark)
+            await self._client.notifier.changed(self._tracker, row, mark)
 
     async def _stream(self, feed: Feed[T], after: int, follow: bool) -> AsyncIterator[FeedEntry[T]]:
         while True:
-            mark = self._session.watch.mark(self._tracker)
+            mark = self._client.notifier.mark(self._tracker)
             row, entries = await self._read("run.stream()", partial(reads.feed, name=feed.name, after=after))
             for after, attempt, value in entries:
                 yield FeedEntry(after, feed.codec.decode(value), attempt or None)
@@ -191,7 +191,7 @@ class Run(Generic[R_co]):
                 continue
             if not follow or row.closed_at is not None:
                 return
-            await self._session.watch.changed(self._tracker, row, mark)
+            await self._client.notifier.changed(self._tracker, row, mark)
 
     async def _within(self, timeout: Duration, wait: Callable[[], Awaitable[T]]) -> T:
         seconds = span(timeout, "timeout") / SECOND
@@ -204,19 +204,19 @@ class Run(Generic[R_co]):
 
 
 async def start_run(
-    session: Session,
+    client: Client,
     invocation: Invocation,
     workflow: Workflow[..., T] | None,
     id: str | None,
     options: StartOptions,
-    letter: Letter | None = None,
+    keyed: KeyedMessage | None = None,
 ) -> Run[T]:
-    seed = session.environment.new_seed(None if id is None else limits.check_name("a run's id", id))
-    run = Run(session, id or default_id(invocation.workflow, seed), workflow)  # First, so that it sees the commit.
+    seed = client.environment.new_seed(None if id is None else limits.check_name("a run's id", id))
+    run = Run(client, id or default_id(invocation.workflow, seed), workflow)  # First, so that it sees the commit.
     trace: dict[str, str] = {}
-    with session.telemetry.starting(invocation.workflow, run.id, trace):
-        await session.committer.write(
-            lambda tx: lifecycle.start(tx, run.id, seed, invocation, options, letter, trace), run.id
+    with client.telemetry.starting(invocation.workflow, run.id, trace):
+        await client.committer.write(
+            lambda tx: lifecycle.start(tx, run.id, seed, invocation, options, keyed, trace), run.id
         )
     return run
 

@@ -7,11 +7,11 @@ then acted on.
 from collections import deque
 from typing import Protocol
 
-from .._model.effects import Publish
-from .._model.records import Done, Retrying, Turn
-from .._replay.calls import PendingStep
-from .._replay.execution import Execution
-from .._store.rows import Mail, RunRow
+from ..._model.effects import Publish
+from ..._model.records import Done, Retrying, Turn
+from ..._replay.calls import PendingStep
+from ..._replay.execution import Execution
+from ..._store.rows import InboxItem, RunRow
 from .agenda import Agenda
 from .attempts import STOPPED, Attempt, Bench
 from .sharing import SharedObjects
@@ -125,7 +125,7 @@ class Crew:
 
     def attempt_ended(self, outcome: Done | Retrying) -> None:
         self._unreported.add(outcome.call)
-        self._agenda.outcomes.append(Mail(0, self._bench.environment.now(), outcome))
+        self._agenda.outcomes.append(InboxItem(0, self._bench.environment.now(), outcome))
         if self._foreman is not None:
             self._foreman.wake()
 

@@ -9,9 +9,9 @@ import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from .._authoring.steps import Step
-from .._model.times import SECOND
-from .._model.values.copies import Given
+from ..._authoring.steps import Step
+from ..._model.times import SECOND
+from ..._model.values.copies import Given
 
 _LONGEST_NAP = 1.0
 """The loop's clock misses changes of the wall clock and the machine's sleep, so look this often."""

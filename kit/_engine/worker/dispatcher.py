@@ -3,13 +3,13 @@
 from functools import partial
 from typing import TYPE_CHECKING
 
-from .._model.queues import RunQueue
-from .._store import claims, schedules
-from .._store.rows import Gate
-from .._store.seam import Sql
-from .._store.transaction import Changes, Transaction
-from .committer import Job
-from .environment import Alarm
+from ..._model.queues import RunQueue
+from ..._store import claims, schedules
+from ..._store.rows import Gate
+from ..._store.seam import Sql
+from ..._store.transaction import Changes, Transaction
+from ..base.committer import Job
+from ..base.environment import Alarm
 
 if TYPE_CHECKING:
     from .worker import Worker
@@ -40,7 +40,7 @@ class Dispatcher:
 
         lanes, tick_due = await self._worker.committer.read(read)
         for queue, found in lanes.items():
-            self._expect(queue, claims.outlook(found, self._worker.environment.now()).due)
+            self._expect(queue, claims.next_work(found, self._worker.environment.now()).due)
         self._expect(None, tick_due)
         self.dispatch()
 
@@ -80,13 +80,13 @@ class Dispatcher:
     def stop(self) -> None:
         self._set_alarm(None)
 
-    async def _claim(self, queue: RunQueue, tx: Transaction) -> claims.Outlook:
+    async def _claim(self, queue: RunQueue, tx: Transaction) -> claims.NextWork:
         return await claims.claim(tx, queue, self._workflows, _CLAIM)
 
-    def _claimed(self, queue: str, outlook: claims.Outlook, changes: Changes) -> None:
-        self.backlog = {lane for lane in self.backlog if lane[0] != queue} | {(queue, w) for w in outlook.backlog}
-        self._expect(queue, outlook.due)
-        if outlook.progressed or outlook.due is None or outlook.due > changes.now:
+    def _claimed(self, queue: str, next_work: claims.NextWork, changes: Changes) -> None:
+        self.backlog = {lane for lane in self.backlog if lane[0] != queue} | {(queue, w) for w in next_work.backlog}
+        self._expect(queue, next_work.due)
+        if next_work.progressed or next_work.due is None or next_work.due > changes.now:
             self._in_flight.discard(queue)
         else:  # Another engine has the rows locked, or this one is full.
             self._worker.environment.call_unhurriedly(partial(self._look_again, queue))

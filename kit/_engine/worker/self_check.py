@@ -11,12 +11,12 @@ from typing import Any
 
 import anyio
 
-from .._model.records import Created, Started
-from .._model.values.codec import UNTYPED
-from .._replay import hooks
-from .._replay.execution import Execution
-from .._replay.loop import Loop
-from .._replay.tasks import Future, Task
+from ..._model.records import Created, Started
+from ..._model.values.codec import UNTYPED
+from ..._replay import hooks
+from ..._replay.execution import Execution
+from ..._replay.loop import Loop
+from ..._replay.tasks import Future, Task
 
 _Probe = Callable[[Loop], Coroutine[Any, Any, object]]
 _BUDGET = 1000
