@@ -39,7 +39,7 @@ async def engine_on(path, *workflows, **options):
     """An engine, and a list that grows by one with each of its commits."""
     async with kit.Engine(path, [*WORKFLOWS.values(), *workflows], **options) as engine:
         commits = []
-        engine._session.on_commit = lambda _: commits.append(None)
+        engine._session.environment.committed = lambda _: commits.append(None)
         yield engine, commits
 
 

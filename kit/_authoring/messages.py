@@ -12,7 +12,7 @@ from .._model.times import SECOND, Duration, span
 from .._model.values import failures
 from .._model.values.codec import Codec
 from .._model.values.fingerprints import Arguments
-from .._replay.channels import Channel
+from .._replay.channels import Channel, ChannelKey
 from .._replay.execution import Execution, current_execution
 from .context import durable, require_workflow
 from .sleeping import release
@@ -160,22 +160,26 @@ class Question(Generic[In, Out]):
         self._answered = True
 
 
-async def _receive(key: tuple[str, bool], codec: Codec, timeout: Duration | None) -> tuple[Message, Any]:
+async def _receive(key: ChannelKey, codec: Codec, timeout: Duration | None) -> tuple[Message, Any]:
     execution = await durable("receive()")
     length = None if timeout is None else span(timeout, "timeout")
     channel = execution.channels.setdefault(key, Channel())
-    if not channel.buffer and not await _arrival(execution, channel, codec, length):
-        raise ReceiveTimeout(f"nothing arrived for {key[0]!r} within {(length or 0) / SECOND:g} seconds")
-    message, decoded_by, value = channel.buffer.popleft()
+    try:
+        if not channel.buffer and not await _arrival(execution, key, codec, length):
+            raise ReceiveTimeout(f"nothing arrived for {key[0]!r} within {(length or 0) / SECOND:g} seconds")
+        message, decoded_by, value = channel.buffer.popleft()
+    finally:
+        if not channel.buffer and not channel.receivers:  # A run may go through any number of names.
+            del execution.channels[key]
     try:
         return message, value if decoded_by is codec else codec.decode(message.value)
     except PayloadError as error:
         raise execution.block(f"{error}. Use one type for each name, then resume the run.") from None
 
 
-async def _arrival(execution: Execution, channel: Channel, codec: Codec, timeout: int | None) -> bool:
+async def _arrival(execution: Execution, key: ChannelKey, codec: Codec, timeout: int | None) -> bool:
     """Wait until the buffer holds something. Returns False if the timeout comes first."""
-    expired = False
+    channel, expired = execution.channels[key], False
     waiter: asyncio.Future[None]
 
     def expire() -> None:
@@ -188,6 +192,7 @@ async def _arrival(execution: Execution, channel: Channel, codec: Codec, timeout
         while not channel.buffer and not expired:
             waiter = execution.loop.create_future()
             channel.receivers[waiter] = codec
+            execution.output.awaited.append(key)
             try:
                 await waiter
             except BaseException:

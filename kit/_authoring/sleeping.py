@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from .._model.records import derive
 from .._model.times import SECOND, Duration, instant, span
 from .._replay.execution import Execution, current_execution
-from .._replay.loop import Handle
+from .._replay.handles import Handle
 from .context import random
 from .step_scope import step_scope
 

@@ -1,15 +1,17 @@
 """What a running step knows of itself, and who may have its idempotency key."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Protocol
 
 import msgspec
 
 from .._model.errors import UsageError
+from .._model.values.copies import Given
 from .._model.values.fingerprints import Arguments
+from .._model.values.standard import LEAVES
 
 _taking_a_key = threading.Lock()
 
@@ -17,8 +19,7 @@ _taking_a_key = threading.Lock()
 class StepScope(Protocol):
     """What the engine offers to a running step."""
 
-    key_holder: "StepCaller | None"
-    """The call that has taken the idempotency key."""
+    key_use: "KeyUse | None"
 
     @property
     def run_id(self) -> str: ...
@@ -31,20 +32,29 @@ class StepScope(Protocol):
     def now(self) -> int: ...
     def publish(self, feed: str, value: bytes) -> None: ...
     async def sleep_until(self, when: int) -> None: ...
+    async def wait_for_run(self, changed: Awaitable[None]) -> None: ...
 
 
 class StepCaller(msgspec.Struct, eq=False):
     """A step that another step has called. With no name, the step that the workflow called."""
 
     name: str = ""
-    arguments: tuple[tuple[Any, ...], dict[str, Any]] = ((), {})
+    given: Given = Given((), {})
     failed: bool = False
 
     def retries(self, earlier: "StepCaller") -> bool:
-        if not earlier.failed or earlier.name != self.name:
-            return False
-        ours, theirs = ({"*": args, **kwargs} for args, kwargs in (self.arguments, earlier.arguments))
-        return Arguments(ours, {}).fingerprint() == Arguments(theirs, {}).fingerprint()
+        return earlier.failed and earlier.name == self.name and earlier._identity() == self._identity()
+
+    def _identity(self) -> object:
+        """A fingerprint counts what is not data by its type alone, so that counts by its address here."""
+        fingerprint = Arguments({"*": self.given.args, **self.given.kwargs}, {}).fingerprint()
+        return fingerprint, [id(it) for it in self.given.copied().shared if type(it) not in LEAVES]
+
+
+class KeyUse(msgspec.Struct):
+    holder: StepCaller
+    refusal: UsageError | None = None
+    """It fails the step even if that catches it, since the refused call did not do its work."""
 
 
 step_scope: ContextVar[StepScope | None] = ContextVar("kit.step", default=None)
@@ -52,9 +62,9 @@ _caller: ContextVar[StepCaller] = ContextVar("kit.caller", default=StepCaller())
 
 
 @contextmanager
-def inner_call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
+def inner_call(name: str, given: Given) -> Iterator[None]:
     """Surrounds a step that no workflow called, and that so has no idempotency key of its own."""
-    outer, call = _caller.get(), StepCaller(name, (args, kwargs))
+    outer, call = _caller.get(), StepCaller(name, given)
     _caller.set(call)
     try:
         yield
@@ -83,15 +93,16 @@ class Current:
     def idempotency_key(self) -> str:
         scope, caller = self._step("idempotency_key"), self._caller
         with _taking_a_key:
-            holder = scope.key_holder
-            if holder is not None and holder is not caller and not caller.retries(holder):
-                first, second = (f"{it.name}()" if it.name else "the outer step" for it in (holder, caller))
-                raise UsageError(
-                    f"{second} would get the idempotency key that {first} has used, and be taken for a repeat of it, "
-                    "because steps that a step calls share its key. Call each from the workflow, or pass it a key "
-                    "of its own, such as f'{kit.current().idempotency_key}/{item}'."
+            use = scope.key_use = scope.key_use or KeyUse(caller)
+            if use.holder is not caller and not caller.retries(use.holder):
+                first, second = (f"{it.name}()" if it.name else "the outer step" for it in (use.holder, caller))
+                use.refusal = UsageError(
+                    f"{second} would get the idempotency key that {first} has read, and be taken for a repeat of it, "
+                    "because steps that a step calls share its key. Call each from the workflow; or read the key in "
+                    "the outer step alone, and pass each call one of its own, such as f'{key}/{item}'."
                 )
-            scope.key_holder = caller
+                raise use.refusal
+            use.holder = caller
         return scope.idempotency_key
 
     def _step(self, name: str) -> StepScope:

@@ -55,6 +55,7 @@ class Step:
         self.check_args = check_args
         first = next(iter(self.signature.parameters), None)
         self.receiver = first if first in ("self", "cls") else None
+        self.package = str(getattr(function, "__module__", "")).partition(".")[0]
         self.identity = getattr(function, "__module__", None), getattr(function, "__qualname__", None), self.name
         """The same for each of the steps that one `def` makes, if it is in a function that is called again."""
 
@@ -69,13 +70,19 @@ class Step:
             return {self.receiver: args[0], "*": args[1:], **kwargs}
         return {"*": args, **kwargs}
 
-    async def call_directly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def given(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_method_call: bool) -> Given:
+        shared = args[:1] if is_method_call or self.receiver else ()
+        if type(self.function) is MethodType:
+            shared += (self.function.__self__,)
+        return Given(args, kwargs, shared, is_method_call)
+
+    async def call_directly(self, given: Given) -> Any:
         if current_execution() is not None:  # The coroutine was made outside the workflow that awaits it.
-            return await StepCall(self, args, kwargs, None)
-        with inner_call(self.name, args, kwargs):
+            return await StepCall(self, given, None)
+        with inner_call(self.name, given):
             if self.is_async:
-                return await self.function(*args, **kwargs)
-            result = await anyio.to_thread.run_sync(functools.partial(self.function, *args, **kwargs))
+                return await given.call(self.function)
+            result = await anyio.to_thread.run_sync(given.call, self.function)
             return await result if inspect.isawaitable(result) else result
 
 
@@ -88,9 +95,9 @@ def _name_of(function: Any) -> str:
 class StepCall(Deferred[Any]):
     __slots__ = ("_execution", "_given", "_named", "step")
 
-    def __init__(self, step: Step, args: Any, kwargs: dict[str, Any], execution: Execution | None) -> None:
-        self._named = named = step.by_name(args, kwargs)
-        self._given: Given | None = Given(args, kwargs, (named[step.receiver],) if step.receiver in named else ())
+    def __init__(self, step: Step, given: Given, execution: Execution | None) -> None:
+        self._named = step.by_name(given.args, given.kwargs)
+        self._given: Given | None = given
         self._execution = execution
         self.step = step
         self.used = False
@@ -148,20 +155,31 @@ class StepFunction:
     __code__ = _any_async_def.__code__
     __defaults__ = __kwdefaults__ = None
 
-    def __init__(self, step: Step) -> None:
+    __slots__ = ("__dict__", "__weakref__", "_as_method", "_is_method")  # `functools.wraps` does not copy slots.
+
+    def __init__(self, step: Step, is_method: bool = False) -> None:
         self.__name__ = self.__qualname__ = step.name
         functools.update_wrapper(self, step.function)
         self.__kit_step__ = step  # `functools.wraps` copies this to any decorator above, where mocks can find it.
+        self._is_method = is_method
+        self._as_method: StepFunction | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Any]:
+        step = self.__kit_step__
+        given = step.given(args, kwargs, self._is_method)
         if execution := current_execution():
-            return StepCall(self.__kit_step__, args, kwargs, execution)
-        coroutine: Any = self.__kit_step__.call_directly(args, kwargs)
+            return StepCall(step, given, execution)
+        coroutine: Any = step.call_directly(given)
         coroutine.__qualname__ = self.__qualname__  # For the "never awaited" warning.
         return coroutine  # type: ignore[no-any-return]
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else MethodType(self, instance)
+        if instance is None:
+            return self
+        if self._as_method is None:
+            self._as_method = StepFunction(self.__kit_step__, is_method=True)
+            self._as_method.__dict__ = self.__dict__
+        return MethodType(self._as_method, instance)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type[Any]:

@@ -48,7 +48,8 @@ class Workflow(Generic[P, R_co]):
         """In a sandbox, the workflow that this one mocks."""
         self.name = limits.check_name("a workflow's name", name or function.__name__)
         self.signature = Signature(function, self.name)
-        if next(iter(self.signature.parameters), None) in ("self", "cls"):
+        is_in_a_class = getattr(function, "__qualname__", "").split(".")[-2:-1] not in ([], ["<locals>"])
+        if is_in_a_class and next(iter(self.signature.parameters), None) in ("self", "cls"):
             raise UsageError(
                 f"the workflow {self.name} is a method, but a run cannot store its instance. Make it a function, "
                 f"or leave the method unmarked and serve one instance's, as in kit.workflow(shop.{function.__name__})"

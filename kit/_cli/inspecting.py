@@ -10,7 +10,7 @@ import typer
 from rich.text import Text
 
 from .._engine.client.history import Checkpoint, History
-from .._engine.client.info import RunInfo
+from .._engine.client.info import RunReport
 from .._model.errors import UsageError
 from .._model.records import Status
 from .._operator import admin
@@ -43,7 +43,7 @@ async def list_(
 ) -> None:
     """List runs, newest first."""
     async with admin.client(db) as engine:
-        runs, now = await engine.list(status, workflow, parent, limit + 1, after), admin.now(engine)
+        runs, now = await admin.listed(engine, status, workflow, parent, limit + 1, after), admin.now(engine)
     if as_json:
         terminal.print_json(runs[:limit])
     elif runs:
@@ -67,8 +67,8 @@ async def show(
     most_children = _EVERYTHING if everything or as_json else _RECENT_CHILDREN
     async with admin.client(db) as engine:
         run = await engine.get(id)
-        info, history, now = await run.info(), await run.history(), admin.now(engine)
-        children = await engine.list(parent=id, limit=most_children + 1)
+        info, history, now = await admin.report(run), await run.history(), admin.now(engine)
+        children = await admin.listed(engine, parent=id, limit=most_children + 1)
     if checkpoint is not None:
         _print_checkpoint(history, checkpoint, as_json)
     elif as_json:
@@ -134,15 +134,15 @@ async def queues(db: Database, as_json: AsJson = False) -> None:
         terminal.note("No engine is up, and nothing is queued.")
 
 
-def _print_runs(runs: list[RunInfo], now: datetime) -> None:
-    def row(it: RunInfo) -> tuple[str | Text, ...]:
+def _print_runs(runs: list[RunReport], now: datetime) -> None:
+    def row(it: RunReport) -> tuple[str | Text, ...]:
         detail = _one_line(excerpt(it.error or waiting_for(it, now), _LINE))
         return it.id, it.workflow, terminal.status(it.status), relative(it.created_at, now), detail
 
     terminal.table(("ID", "WORKFLOW", "STATUS", "CREATED", "WAITING FOR, OR ERROR"), map(row, runs))
 
 
-def _print_summary(info: RunInfo, now: datetime) -> None:
+def _print_summary(info: RunReport, now: datetime) -> None:
     facts: dict[str, str | Text | None] = {
         "Run": text(info.id, "bold"),
         "Workflow": info.workflow + (f" (attempt {info.attempt})" if info.attempt > 1 else ""),
@@ -157,7 +157,7 @@ def _print_summary(info: RunInfo, now: datetime) -> None:
     terminal.table((), [(text(name, "dim"), fact) for name, fact in facts.items() if fact], crop=False)
 
 
-def _print_timeline(history: History, info: RunInfo, now: datetime, everything: bool) -> None:
+def _print_timeline(history: History, info: RunReport, now: datetime, everything: bool) -> None:
     def row(it: Checkpoint) -> tuple[str | Text, ...]:
         took = duration(it.at - it.began) if it.began and it.kind not in MESSAGES else ""
         kind = text(it.kind, "dim" if it.superseded else "red" if it.error else "")

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from .._engine.client.info import RunInfo
+from .._engine.client.info import RunReport
 from .._engine.client.run import Run
 from .._model.effects import StartOptions
 from .._model.errors import RunClosed, RunNotFound, StorageError, UsageError
@@ -198,7 +198,7 @@ def _repair_one_or_many(
         raise typer.Exit(Exit.NO)
 
 
-async def _matching(db: str, statuses: Sequence[Status], workflow: str | None, parent: str | None) -> list[RunInfo]:
+async def _matching(db: str, statuses: Sequence[Status], workflow: str | None, parent: str | None) -> list[RunReport]:
     async with admin.client(db) as engine:
         return await admin.every_run(engine, statuses, workflow, parent)
 

@@ -3,11 +3,12 @@
 import asyncio
 import builtins
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Self, TypedDict, TypeVar, Unpack, overload
 from zoneinfo import ZoneInfo
 
+from .._authoring.context import forbid_workflow
 from .._authoring.messages import starting_message
 from .._authoring.workflows import Call, Workflow, take_call
 from .._model import limits
@@ -24,7 +25,7 @@ from .._store.seam import Durability
 from .base.environment import Environment
 from .base.settings import Settings
 from .client.client import Client
-from .client.info import RunInfo, ScheduleInfo, run_infos, schedule_info
+from .client.info import RunInfo, RunReport, ScheduleInfo, public, reports, schedule_info
 from .client.run import Run, start_run
 from .session import Session
 
@@ -47,6 +48,9 @@ class Engine:
 
     Entering it resumes every open run of its `workflows`; with none, it is only a client. Leaving it gives
     running steps `grace` to finish, and never cancels a run. A frozen engine loses its runs after `lease`.
+
+    It executes up to `max_steps` async steps and `max_threads` plain ones at once, for up to `max_runs` runs whose
+    histories take up to `max_bytes`. The rest of a backlog waits in the database, where any engine can take it.
     """
 
     def __init__(
@@ -61,18 +65,28 @@ class Engine:
         grace: Duration = 5,
         lease: Duration = 30,
         history_limit: int = limits.HISTORY,
+        max_steps: int = 500,
+        max_threads: int = 40,
+        max_runs: int = 10_000,
+        max_bytes: int = 64 * 1024 * 1024,
     ) -> None:
-        self._settings = Settings(workflows, resources, queues, durability, retention, grace, lease, history_limit)
+        self._settings = Settings(
+            workflows, resources, queues, durability, retention, grace, lease, history_limit,
+            max_steps, max_threads, max_runs, max_bytes,
+        )  # fmt: skip
+        self._new_environment: Callable[[], Environment] = Environment
         self._point_at(database, create=True)
         self._session: Session | None = None
         self._host: asyncio.Task[Any] | None = None
         self._interrupted = False
 
     async def __aenter__(self) -> Self:
+        forbid_workflow("an Engine")
         if self._host is not None:
             raise UsageError("this engine is already open")
         self._host, self._interrupted = asyncio.current_task(), False
-        session = self._new_session()
+        environment = self._new_environment()
+        session = Session(self._settings, environment.database(self._new_database), environment)
         session.on_failure = lambda: asyncio.get_running_loop().call_later(_CALLERS_HEAR_FIRST, self._interrupt_host)
         try:
             await session.open()
@@ -134,18 +148,7 @@ class Engine:
         after: str | None = None,
     ) -> list[RunInfo]:
         """Runs, newest first. For the next page, pass the last one's id as `after`."""
-        client = self._open("engine.list()")
-        limits.require_count("limit", limit)
-        statuses = [status] if isinstance(status, str) else builtins.list(dict.fromkeys(status or ()))
-        for given in statuses:
-            limits.check_choice("status", given, *(it.value for it in Status))
-        name, parent, after = (
-            None if text is None else limits.check_name(what, text)
-            for what, text in (("workflow", workflow and _name_of(workflow)), ("parent", parent), ("after", after))
-        )
-        wanted = [Status(it) for it in statuses]
-        rows = await client.committer.read_snapshot(lambda sql: reads.listed(sql, wanted, name, parent, limit, after))
-        return await run_infos(rows, client.committer, client.environment.now())
+        return [public(it) for it in await self._reports(status, workflow, parent, limit, after)]
 
     async def schedule(
         self,
@@ -194,13 +197,31 @@ class Engine:
     def __repr__(self) -> str:
         return f"<engine on {self._label}>"
 
+    async def _reports(
+        self,
+        status: Status | str | Iterable[Status | str] | None,
+        workflow: Workflow[..., Any] | str | None,
+        parent: str | None,
+        limit: int,
+        after: str | None,
+    ) -> builtins.list[RunReport]:
+        client = self._open("engine.list()")
+        limits.require_count("limit", limit)
+        statuses = [status] if isinstance(status, str) else builtins.list(dict.fromkeys(status or ()))
+        for given in statuses:
+            limits.check_choice("status", given, *(it.value for it in Status))
+        name, parent, after = (
+            None if text is None else limits.check_name(what, text)
+            for what, text in (("workflow", workflow and _name_of(workflow)), ("parent", parent), ("after", after))
+        )
+        wanted = [Status(it) for it in statuses]
+        rows = await client.committer.read_snapshot(lambda sql: reads.listed(sql, wanted, name, parent, limit, after))
+        return await reports(rows, client.committer, client.environment.now())
+
     def _point_at(self, location: Location, create: bool) -> None:
         self._location = location
         self._new_database = partial(database_at, location, self._settings.durability, self._settings.lease, create)
         self._label = self._new_database().label
-
-    def _new_session(self) -> Session:
-        return Session(self._settings, self._new_database(), Environment())
 
     def _open(self, what: str) -> Client:
         if self._session is None:

@@ -6,7 +6,7 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
 from functools import partial
 
@@ -19,7 +19,7 @@ from .._store import engines, reads
 from .._store.seam import Database, Sql
 from .._store.transaction import Changes, Transaction
 from .base.committer import Committer
-from .base.environment import Environment
+from .base.environment import Environment, RunningStep
 from .base.settings import Settings
 from .base.telemetry import choose_telemetry, log_outcomes
 from .client.client import Client
@@ -45,7 +45,6 @@ class Session:
         self.worker: Worker | None = None
         self.failure: StorageError | None = None
         self.on_failure: Callable[[], object] = lambda: None
-        self.on_commit: Callable[[Changes], None] = lambda _: None
         self._retention: Retention | None = None
         self._loop = asyncio.get_running_loop()
         self._foreign_change_at = -math.inf
@@ -54,6 +53,7 @@ class Session:
         self._supervisor: asyncio.Task[None]
 
     async def open(self) -> None:
+        self.environment.opening(self)
         # A task group must be left by the task that entered it, and must not wrap the caller's errors.
         opened: asyncio.Future[None] = self._loop.create_future()
         # An engine outlives the request in which it may be opened, so it takes nothing of that one's context.
@@ -78,21 +78,30 @@ class Session:
                 await asyncio.wait([self._supervisor])
                 raise
 
-    def start_worker(self) -> Worker:
-        self.worker = Worker(self.settings, self.committer, self.environment, self.telemetry)
-        self.worker.bench.host_is_cancelling = self._supervisor.cancelling
-        return self.worker
+    @property
+    def is_at_rest(self) -> bool:
+        self.committer.check_open()
+        return self.committer.idle and (self.worker is None or self.worker.idle)
 
-    def restart_worker(self) -> None:
-        """Lose the worker as a crash would, and start another."""
+    def running_steps(self) -> Iterable[RunningStep]:
+        return () if self.worker is None else self.worker.executor.started
 
+    def crash(self, restart: bool) -> None:
         async def replace(old: Worker, new: Worker) -> None:
             await self.database.release(old.id)
             await new.run()
 
         if (old := self.worker) is not None:
             old.abort()
-            self._tasks.start_soon(replace, old, self.start_worker())
+            if restart:
+                self._tasks.start_soon(replace, old, self._new_worker())
+
+    def _new_worker(self) -> Worker:
+        def is_being_cancelled() -> bool:
+            return self._supervisor.cancelling() > 0
+
+        self.worker = Worker(self.settings, self.committer, self.environment, self.telemetry, is_being_cancelled)
+        return self.worker
 
     async def _supervise(self, opened: asyncio.Future[None]) -> None:
         stop = partial(self._loop.call_soon_threadsafe, self._closing.set)
@@ -114,7 +123,7 @@ class Session:
                     self._retention = Retention(self.settings.retention, self.committer, self.environment)
                 if self.settings.workflows:
                     self._warn_of_unserved_queues()
-                    await self._tasks.start(self.start_worker().run)
+                    await self._tasks.start(self._new_worker().run)
                 if not opened.done():
                     opened.set_result(None)
                 try:
@@ -162,8 +171,8 @@ class Session:
         try:
             if (worker := self.worker) is not None:
                 worker.abort()
-                await _until(lambda: not worker.bench.attempts, _CLEAN_UP_SECONDS)
-                if not worker.bench.process_is_exiting:  # A step that exits the process counts as a crash.
+                await _until(lambda: not worker.executor.started, _CLEAN_UP_SECONDS)
+                if not worker.executor.process_is_exiting:  # A step that exits the process counts as a crash.
                     # Should this fail, the next engine finds this one dead and releases its runs.
                     with anyio.move_on_after(_LAST_WRITES_SECONDS), suppress(Exception):
                         await self.database.transact(partial(self._retire, worker.id))
@@ -188,7 +197,7 @@ class Session:
             self.client.notifier.observe(changes)
             self._changed.set()
         self.telemetry.committed(changes, time.perf_counter() - began)
-        self.on_commit(changes)
+        self.environment.committed(changes)
         if changes.rows and overtaken:  # That change may be the later one, though it was heard of first.
             self._foreign_change()
 

@@ -1,7 +1,7 @@
 """Retry policies. tenacity makes each decision, on stored counts and times so that a restart resets nothing."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 import msgspec
@@ -9,8 +9,9 @@ import tenacity
 
 from . import limits
 from .errors import PayloadError, UsageError
-from .signatures import is_async
+from .signatures import is_async, signature_of
 from .times import SECOND, span
+from .values.fingerprints import Arguments
 
 Retry: TypeAlias = int | tenacity.BaseRetrying | None
 NoRetry: TypeAlias = type[BaseException] | Iterable[type[BaseException]]
@@ -64,7 +65,7 @@ class RetryPolicy:
         if (
             retrying.retry_error_callback
             or retrying.before is not tenacity.before_nothing
-            or _judges_results(retrying.retry)
+            or any(isinstance(it, _JUDGE_RESULTS) for it in _parts_of(retrying.retry))
         ):
             raise UsageError(
                 "a workflow's retry is consulted only when the run fails, so it cannot have before=, "
@@ -118,23 +119,31 @@ class Trial(tenacity.RetryCallState):
             self.set_exception((type(error), error, error.__traceback__))
         self._elapsed = elapsed / SECOND
         self.start_time = self.retry_object.statistics["start_time"] = time.monotonic() - self._elapsed
-        before = {name: id(it) for name, it in self.kwargs.items()}
+        before = self._arguments()
         verdict = self.retry_object.iter(self)
         if type(verdict) is not tenacity.DoSleep:
             return verdict
-        if before != {name: id(it) for name, it in self.kwargs.items()}:
+        if before != self._arguments():
             raise UsageError(
                 "a retry callback changed the arguments, which the next attempt would not see; "
                 "make the step look at kit.current().attempt instead"
             ) from error
         return Again(max(0, span(float(verdict), "a retry's wait")))
 
+    def _arguments(self) -> bytes | None:
+        """A fingerprint of them, if the policy has a callback between attempts."""
+        retrying = self.retry_object
+        if retrying.before_sleep is None and retrying.after is tenacity.after_nothing:
+            return None
+        is_method = self.fn is not None and next(iter(signature_of(self.fn).parameters), None) == "self"
+        return Arguments({"*": self.args[is_method:], **self.kwargs}, {}).fingerprint()
+
 
 def _check(retry: object) -> None:
     if not isinstance(retry, tenacity.BaseRetrying):
         raise UsageError(f"retry must be a number of attempts or a tenacity.Retrying, not {retry!r}")
     for name in _CALLBACKS:
-        if is_async(getattr(retry, name)):
+        if any(map(is_async, _parts_of(getattr(retry, name)))):
             raise UsageError(f"the retry policy's {name}= is async; use a plain function")
     if str(getattr(retry.sleep, "__module__", "")).partition(".")[0] not in _TRUE_SLEEPERS:
         raise UsageError("kit waits durably between attempts, so it cannot call the policy's sleep=; use wait=")
@@ -143,5 +152,11 @@ def _check(retry: object) -> None:
             raise UsageError(f"kit makes the attempts itself, so it cannot use {type(retry).__name__}.{name}()")
 
 
-def _judges_results(predicate: object) -> bool:
-    return isinstance(predicate, _JUDGE_RESULTS) or any(map(_judges_results, getattr(predicate, "retries", ())))
+def _parts_of(strategy: object) -> Iterator[object]:
+    """It, and the strategies and predicates that tenacity's combinators keep inside it."""
+    yield strategy
+    if type(strategy).__module__.startswith("tenacity"):
+        for held in vars(strategy).values():
+            for part in held if isinstance(held, tuple | list) else [held]:
+                if callable(part) and not isinstance(part, type) and getattr(part, "__self__", None) is not strategy:
+                    yield from _parts_of(part)

@@ -10,7 +10,7 @@ import msgspec
 
 from .._authoring.tools import json_arguments
 from .._authoring.workflows import Workflow
-from .._engine.client.info import RunInfo, live_engines, run_infos
+from .._engine.client.info import RunReport, live_engines, reports
 from .._engine.client.run import Run, start_run
 from .._engine.engine import Engine
 from .._engine.retention import BATCH
@@ -66,9 +66,24 @@ def now(engine: Engine) -> datetime:
     return to_datetime(engine._open("now").environment.now())
 
 
+async def report(run: Run[Any]) -> RunReport:
+    return await run._report()
+
+
+async def listed(
+    engine: Engine,
+    status: Sequence[Status] | Status | str | None = None,
+    workflow: str | None = None,
+    parent: str | None = None,
+    limit: int = 100,
+    after: str | None = None,
+) -> list[RunReport]:
+    return await engine._reports(status, workflow, parent, limit, after)
+
+
 async def every_run(
     engine: Engine, statuses: Sequence[Status], workflow: str | None = None, parent: str | None = None
-) -> list[RunInfo]:
+) -> list[RunReport]:
     """All that match, oldest first. They are read from one snapshot, so a run that changes status is not missed."""
     for what, name in (("workflow", workflow), ("parent", parent)):
         if name is not None:
@@ -82,7 +97,7 @@ async def every_run(
 
     opened = engine._open("every_run")
     rows = await opened.committer.read_snapshot(read)
-    return await run_infos(rows, opened.committer, opened.environment.now())
+    return await reports(rows, opened.committer, opened.environment.now())
 
 
 async def start_untyped(

@@ -1,13 +1,14 @@
 """What an operator is told about a run, and can do to it."""
 
-import re
 from collections.abc import Iterable
 from datetime import datetime, timedelta
 from typing import Literal, TypeAlias
 
 from .._engine.client.history import Checkpoint, History
-from .._engine.client.info import RunInfo, ScheduleInfo
+from .._engine.client.info import RunInfo, RunReport, ScheduleInfo
 from .._model.records import HALTED, OPEN, Status
+from .._model.times import to_datetime
+from .._model.waits import Wait, in_words
 from .text import duration, relative
 
 Repair: TypeAlias = Literal["pause", "resume", "cancel", "terminate"]
@@ -20,8 +21,6 @@ APPLIES_TO: dict[Repair, tuple[Status, ...]] = {
 }
 MESSAGES = ("signal", "request", "set_aside")
 """The kinds of checkpoint whose `began` is when someone sent them."""
-_SIGNAL = re.compile(r"signal '([^'\\]+)'")
-_DUE = re.compile(r"(?<=timer )at (\d{4}-\d\d-\d\dT[\d:]{8}\+00:00)(?=$|[,;] )")
 DONE = {"pause": "Paused", "resume": "Resumed", "cancel": "Asked to cancel", "terminate": "Terminated"}
 
 
@@ -36,20 +35,17 @@ def outcome(repair: Repair, before: Status, subject: str) -> str:
     return f"{DONE[repair]} {subject}."
 
 
-def waiting_for(info: RunInfo, now: datetime) -> str:
+def waiting_for(report: RunReport, now: datetime) -> str:
     """`waiting_on`, with how far off its timer is in place of the date."""
 
-    def distance(found: re.Match[str]) -> str:
-        try:
-            return f"due {relative(datetime.fromisoformat(found[1]), now)}"
-        except ValueError:  # It was part of a name.
-            return found[0]
+    def with_distance(wait: Wait) -> Wait:
+        return Wait("text", f"a timer due {relative(to_datetime(wait.at), now)}") if wait.kind == "due" else wait
 
-    return _DUE.sub(distance, info.waiting_on or "")
+    return in_words(tuple(map(with_distance, report.waits))) or ""
 
 
-def awaited_signals(info: RunInfo) -> list[str]:
-    return _SIGNAL.findall(info.waiting_on or "")
+def awaited_signals(report: RunReport) -> list[str]:
+    return [wait.name for wait in report.waits if wait.kind == "signal"]
 
 
 def age(info: RunInfo, now: datetime) -> str:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from .._engine.client.info import RunInfo, ScheduleInfo
+from .._engine.client.info import RunInfo, RunReport, ScheduleInfo, public
 
 # Control characters, line separators, marks that reorder text, and surrogates, which cannot be encoded.
 _ACTIVE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -89,6 +89,8 @@ def jsonable(value: Any, most: int | None = None) -> Any:
                 return base64.b64encode(it[:most]).decode()
             case msgspec.Struct():
                 return convert(msgspec.structs.asdict(it))
+            case RunReport():
+                return convert(public(it))
             case RunInfo() | ScheduleInfo():
                 return convert(dataclasses.asdict(it))
             case dict():

@@ -1,6 +1,5 @@
 """Calls that a workflow has made and that have not ended yet."""
 
-from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -10,6 +9,7 @@ from .._model.records import Issued
 from .._model.retry import Tries
 from .._model.values.codec import Codec
 from .._model.values.copies import Given
+from .._model.waits import Wait
 from .tasks import Branch, PatientFuture
 
 
@@ -32,9 +32,6 @@ class Pending(msgspec.Struct, eq=False):
             return known[1]
         return None if self.codec is None else self.codec.decode(payload)
 
-    def describe(self) -> str:
-        return describe(self.issued)
-
 
 class PendingStep(Pending):
     """`definition` and `given` are for whoever executes the step; the core does not look at them."""
@@ -50,17 +47,5 @@ class PendingStep(Pending):
         self.tries, self.retry_at = Tries(), 0
 
 
-_PHRASES: dict[str, Callable[[Issued], str]] = {
-    "step": lambda call: f"step {call.name}",
-    "timer": lambda call: f"a {call.name} timer",
-    "child": lambda call: f"child {call.name} {call.target!r}",
-    "start": lambda call: f"child {call.name} {call.target!r}",
-    "send": lambda call: f"a send of {call.name!r} to {call.target!r}",
-    "cancel": lambda call: f"a cancel of {call.target!r}",
-    "stop": lambda call: f"a cancel of {call.name}",
-    "patch": lambda call: f"patch {call.name!r}",
-}
-
-
-def describe(call: Issued) -> str:
-    return _PHRASES[call.kind](call)
+def wait_for(call: Issued) -> Wait:
+    return Wait(call.kind, call.name, call.target)

@@ -6,10 +6,13 @@ and wakes that task, and leaves the buffer only as `receive` returns.
 
 import asyncio
 from collections import deque
-from typing import Any
+from typing import Any, TypeAlias
 
 from .._model.records import Message
 from .._model.values.codec import Codec
+
+ChannelKey: TypeAlias = tuple[str, bool]
+"""A name, and whether it is a request's."""
 
 
 class Channel:

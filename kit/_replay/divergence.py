@@ -1,13 +1,9 @@
 """Telling the user how today's code differs from a run's history."""
 
-from typing import TYPE_CHECKING
-
 from .._model.records import Issued, Turn
 from . import stacks
-from .calls import describe
-
-if TYPE_CHECKING:
-    from .execution import Execution
+from .calls import wait_for
+from .state import Blocked, RunState
 
 ADVICE = (
     "Restore the code that recorded this run, or guard the change with kit.patched(), then resume it. "
@@ -15,13 +11,9 @@ ADVICE = (
 )
 
 
-class Blocked(Exception):
-    """The run cannot go on as it is. Never raised inside workflow code, which could catch it."""
-
-
-def check(execution: "Execution", recorded: Turn, issued: list[Issued]) -> None:
+def check(run: RunState, recorded: Turn, issued: list[Issued]) -> None:
     """Raise `Blocked` unless the turn just replayed did what was recorded."""
-    ended = execution.ending is not None
+    ended = run.ending is not None
     missing, extra = _first_difference(recorded.calls, issued)
     if missing or extra:
         before, now = _contrast(missing, extra, ended)
@@ -29,18 +21,18 @@ def check(execution: "Execution", recorded: Turn, issued: list[Issued]) -> None:
         before, now = ("the run's end", "went on") if recorded.ended else ("a wait", "ended instead")
     else:
         return
-    if execution.error is not None:
-        now += f" ({type(execution.error).__name__}: {execution.error})"
-    raise diverged(execution, before, now, extra)
+    if run.error is not None:
+        now += f" ({type(run.error).__name__}: {run.error})"
+    raise diverged(run, before, now, extra)
 
 
-def diverged(execution: "Execution", recorded: str, attempted: str, call: Issued | None = None) -> Blocked:
-    pending = execution.pending.get(call.id) if call else None
-    line = stacks.line_of(pending.branch) if pending else " or ".join(execution.lines()[:3])
-    if not line and execution.error is not None:
-        line = stacks.raising_line(execution.error)
+def diverged(run: RunState, recorded: str, attempted: str, call: Issued | None = None) -> Blocked:
+    pending = run.pending.get(call.id) if call else None
+    line = stacks.line_of(pending.branch) if pending else " or ".join(run.lines()[:3])
+    if not line and run.error is not None:
+        line = stacks.raising_line(run.error)
     where = f", at {line}" if line else ""
-    return Blocked(f"checkpoint {execution.seq} recorded {recorded}, but the code {attempted}{where}. {ADVICE}")
+    return Blocked(f"checkpoint {run.seq} recorded {recorded}, but the code {attempted}{where}. {ADVICE}")
 
 
 def _first_difference(recorded: list[Issued], issued: list[Issued]) -> tuple[Issued | None, Issued | None]:
@@ -65,9 +57,9 @@ def _first_difference(recorded: list[Issued], issued: list[Issued]) -> tuple[Iss
 
 
 def _contrast(recorded: Issued | None, issued: Issued | None, ended: bool) -> tuple[str, str]:
-    before = "no further call" if recorded is None else describe(recorded)
+    before = "no further call" if recorded is None else str(wait_for(recorded))
     if issued is None:
         return before, "ended instead" if ended else "made no such call"
-    if recorded is not None and describe(issued) == before:
+    if recorded is not None and str(wait_for(issued)) == before:
         return before, f"called {before} " + ("with other arguments" if issued.id == recorded.id else "elsewhere")
-    return before, f"called {describe(issued)}"
+    return before, f"called {wait_for(issued)}"

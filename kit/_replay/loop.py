@@ -17,29 +17,15 @@ from contextvars import Context, copy_context
 from types import FrameType, MethodType
 from typing import Any, NoReturn, Protocol
 
-import msgspec
-
 from .._model.errors import UsageError
 from . import hooks, stacks
+from .handles import Handle
 from .inlining import InlineTask, Relay, jumps_the_queue
 from .scopes import Scopes
 from .tasks import Branch, Deferred, Future, GatheringFuture, Task
 
 _live: set["Loop"] = set()
 """Keeps runs from the garbage collector, which would run their `finally` blocks outside any run."""
-
-
-class Handle(msgspec.Struct, eq=False):
-    callback: Callable[..., object]
-    args: tuple[Any, ...]
-    context: Context
-    live: bool = True
-
-    def cancel(self) -> None:
-        self.live = False
-
-    def cancelled(self) -> bool:
-        return not self.live
 
 
 class Owner(Protocol):
@@ -145,7 +131,8 @@ class Loop(asyncio.AbstractEventLoop):
             return task.branch
         if task is None:
             return self._no_task
-        raise UsageError("a task made with asyncio.Task() cannot replay; use asyncio.create_task()")
+        error = UsageError("a task made with asyncio.Task() cannot replay; use asyncio.create_task()")
+        raise error if self.owner is None else self.owner.misused(error)
 
     def is_vacant(self) -> bool:
         return not self.tasks and not self._generators

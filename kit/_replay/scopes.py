@@ -8,13 +8,11 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from . import stacks
+from .handles import Handle
 from .tasks import Task
-
-if TYPE_CHECKING:
-    from .loop import Handle
 
 _FUTILE_AFTER = 20
 """A task that comes back to one await this often absorbs cancels, as `asyncio.TaskGroup` does on its way out."""
@@ -27,7 +25,7 @@ class _Pace(IntEnum):
 
 
 class Scopes:
-    def __init__(self, ready: "deque[Handle]") -> None:
+    def __init__(self, ready: deque[Handle]) -> None:
         self.polls: list[Handle] = []
         self.wakeups: list[tuple[str, list[Handle]]] = []
         self._ready = ready
@@ -35,12 +33,12 @@ class Scopes:
         self._pace = _Pace.EVERY_PASS
         self._fruitful = False
 
-    def add_poll(self, handle: "Handle") -> None:
+    def add_poll(self, handle: Handle) -> None:
         if not self.polls:
             self._countdown = len(self._ready)
         self.polls.append(handle)
 
-    def poll_if_due(self, invoke: "Callable[[Handle], None]") -> None:
+    def poll_if_due(self, invoke: Callable[[Handle], None]) -> None:
         """Called before each callback, and once more when there is none."""
         ready, before = self._ready, len(self._ready)
         self._countdown -= 1

@@ -3,7 +3,7 @@
 import heapq
 
 from .._model.times import NEVER
-from .loop import Handle
+from .handles import Handle
 
 
 class Timer:

@@ -3,16 +3,19 @@
 Only the oldest waiting run of each `queue_key` is `READY`, so one key's backlog is never scanned.
 """
 
+from collections.abc import Collection
+
 import msgspec
 
 from .._model.queues import RunQueue
-from .._model.records import Status
 from .._model.times import span
 from . import lifecycle, reads
+from .moves import move
+from .room import Claimant
 from .rows import Gate, RunRow
 from .schema import STARTS
 from .seam import Sql
-from .transaction import Claimant, Transaction
+from .transaction import Transaction
 
 _SURVEY = """
     SELECT value,
@@ -27,41 +30,60 @@ _READY = """queue = ? AND workflow = ? AND gate = 2
     ORDER BY priority DESC, queued_at, pk LIMIT ? FOR UPDATE SKIP LOCKED"""
 _HEAD_OF_LINE = """queue = ? AND queue_key = ? AND gate < 3 AND queue_key IS NOT NULL
     ORDER BY gate DESC, queued_at, pk LIMIT 1 FOR UPDATE"""
+# One probe of the index for each queue that has such runs, and none for a queue that is idle.
+_QUEUES_WITH = """SELECT queue FROM (WITH RECURSIVE found(queue) AS (
+    SELECT (SELECT queue FROM kit_runs WHERE {0} ORDER BY queue LIMIT 1)
+    UNION ALL
+    SELECT (SELECT queue FROM kit_runs WHERE {0} AND queue > found.queue ORDER BY queue LIMIT 1)
+    FROM found WHERE found.queue IS NOT NULL
+) SELECT queue FROM found) AS queues"""
+_BUSY_QUEUES = f"{_QUEUES_WITH.format('gate = 2')} UNION {_QUEUES_WITH.format('wake_at IS NOT NULL')}"
+_FEW_QUEUES = 3
 _COUNT_START = STARTS.insert()
 
 
-class Lane(msgspec.Struct):
-    """The runs of one workflow in one queue."""
+class LaneWork(msgspec.Struct):
+    """What one workflow has waiting in one queue."""
 
     workflow: str
     wake_at: int | None
     has_ready: bool
 
 
-class NextWork(msgspec.Struct):
-    """When a queue next has work, unless something changes first, and which workflows have a backlog."""
+class Claimed(msgspec.Struct):
+    """How a claim went, and when to claim again."""
 
     due: int | None
-    backlog: list[str]
+    """When the queue next has work that the engine has room for, unless something changes first."""
+    backlog: list[str] = []
+    """The workflows that have runs in line."""
+    short_of_room: bool = False
+    """Work was left that the engine can take once it has more room."""
     progressed: bool = False
 
 
-async def survey(sql: Sql, queue: str, workflows: list[str]) -> list[Lane]:
+async def when_due(sql: Sql, queues: Collection[str], workflows: list[str], now: int) -> dict[str, int | None]:
+    """When each of these queues next has work. Idle ones may be left out."""
+    if len(queues) > _FEW_QUEUES:
+        queues = [name for (name,) in await sql.fetch(_BUSY_QUEUES) if name in queues]
+    return {name: _earliest(await _survey(sql, name, workflows), now) for name in queues}
+
+
+async def _survey(sql: Sql, queue: str, workflows: list[str]) -> list[LaneWork]:
     found = await sql.fetch(_SURVEY, queue, queue, workflows)
-    return [Lane(name, wake_at, head is not None) for name, wake_at, head in found if (wake_at, head) != (None, None)]
+    return [LaneWork(name, wake, head is not None) for name, wake, head in found if (wake, head) != (None, None)]
 
 
-def next_work(lanes: list[Lane], admits_at: int | None) -> NextWork:
-    backlog = [lane.workflow for lane in lanes if lane.has_ready]
-    times = [lane.wake_at for lane in lanes] + [admits_at if backlog else None]
-    return NextWork(min((at for at in times if at is not None), default=None), backlog)
+def _earliest(lanes: list[LaneWork], admits_at: int) -> int | None:
+    times = [lane.wake_at for lane in lanes] + [admits_at for lane in lanes if lane.has_ready]
+    return min((at for at in times if at is not None), default=None)
 
 
-async def claim(tx: Transaction, queue: RunQueue, workflows: list[str], most: int) -> NextWork:
+async def claim(tx: Transaction, queue: RunQueue, workflows: list[str], most: int) -> Claimed:
     """Give the transaction's claimant up to `most` of the queue's most urgent runs."""
     claimant = tx.claimant
     if claimant is None or not await _is_registered(tx, claimant):
-        return NextWork(None, [])
+        return Claimed(None)
     free = None
     if queue.limited:
         await _lock_queue(tx, queue.name)
@@ -69,34 +91,48 @@ async def claim(tx: Transaction, queue: RunQueue, workflows: list[str], most: in
         query = "SELECT count(*) FROM kit_runs WHERE owner IS NOT NULL AND owner > 0 AND queue = ?"
         free = queue.concurrency - (await tx.fetch(query, queue.name))[0][0]
     rate = await _Rate.load(tx, queue)
-    room = min(claimant.room, most, most if free is None else free)
+    most = min(claimant.runs, most, most if free is None else free)
     await tx.flush()
-    lanes = await survey(tx.sql, queue.name, workflows)
-    candidates = await _candidates(tx, queue, lanes, room, min(claimant.fresh_room, rate.left)) if room > 0 else []
-    claimed = 0
+    lanes = await _survey(tx.sql, queue.name, workflows)
+    candidates = await _candidates(tx, queue, lanes, claimant, most, rate) if most > 0 else []
+    granted: list[RunRow] = []
     fresh: dict[int, str] = {}
+    refused: set[str] = set()
     for row in sorted(candidates, key=_urgency):
-        if claimed < room and (row.details.admitted or await _may_admit(tx, row, queue, rate, claimant)):
+        if not claimant.can_take(row, tx.now):
+            refused.add(row.workflow)
+        elif len(granted) < most and (row.details.admitted or await _may_admit(tx, row, queue, rate, claimant)):
             fresh |= {} if row.details.begun else {row.pk: row.seed}
             _grant(tx, row, claimant)
-            claimed += 1
+            granted.append(row)
     if fresh:
         tx.changes.first_turns |= await reads.first_turns(tx.sql, fresh)
-    if free is not None and claimed >= free:
-        return NextWork(None, [])  # Whoever frees a slot causes another look.
+    if free is not None and len(granted) >= free:
+        return Claimed(None)  # Whoever frees a slot causes another look.
     if candidates or tx.moved_lines:
         await _move_lines(tx)
         await tx.flush()
-        lanes = await survey(tx.sql, queue.name, workflows)
-    result = next_work(lanes, await rate.opens_at(tx))
-    result.progressed = any(row.id in tx.changes.rows for row in candidates)
-    return result
+        lanes = await _survey(tx.sql, queue.name, workflows)
+    backlog = [lane.workflow for lane in lanes if lane.has_ready]
+    within_room = [_within_room(it, queue, claimant, it.workflow in refused, tx.now) for it in lanes]
+    progressed = any(row.id in tx.changes.rows for row in candidates)
+    return Claimed(_earliest(within_room, await rate.opens_at(tx)), backlog, within_room != lanes, progressed)
 
 
-async def _candidates(tx: Transaction, queue: RunQueue, lanes: list[Lane], room: int, fresh: int) -> list[RunRow]:
+def _within_room(lane: LaneWork, queue: RunQueue, claimant: Claimant, refused: bool, now: int) -> LaneWork:
+    """The lane's work, less what has to wait for room."""
+    is_due = lane.wake_at is not None and lane.wake_at <= now
+    wake_at = None if is_due and (refused or claimant.runs <= 0) else lane.wake_at
+    has_room = not refused and claimant.from_queue((queue.name, lane.workflow)) > 0
+    return LaneWork(lane.workflow, wake_at, lane.has_ready and has_room)
+
+
+async def _candidates(
+    tx: Transaction, queue: RunQueue, lanes: list[LaneWork], claimant: Claimant, most: int, rate: "_Rate"
+) -> list[RunRow]:
     lanes = [lane for lane in lanes if lane.has_ready or (lane.wake_at or 0) <= tx.now]
     # Without limits the order hardly matters, and equal shares keep one workflow from holding up the rest.
-    share = room if queue.limited else max(1, room // max(1, len(lanes)))
+    share = most if queue.limited else max(1, most // max(1, len(lanes)))
     candidates = []
     for lane in lanes:
         if lane.wake_at is not None and lane.wake_at <= tx.now:
@@ -110,9 +146,20 @@ async def _candidates(tx: Transaction, queue: RunQueue, lanes: list[Lane], room:
                     lane.has_ready = True
     await _move_lines(tx)
     for lane in lanes:
-        if lane.has_ready and fresh > 0:
-            candidates += await tx.select(_READY, queue.name, lane.workflow, min(share, fresh))
+        wanted = min(share, rate.left, claimant.from_queue((queue.name, lane.workflow)))
+        if lane.has_ready and wanted > 0:
+            candidates += await tx.select(_READY, queue.name, lane.workflow, wanted)
+    candidates = list({row.pk: row for row in candidates}.values())  # A run that was given back can be both.
+    await _measure(tx, [row for row in candidates if not row.details.history_size])
     return candidates
+
+
+async def _measure(tx: Transaction, rows: list[RunRow]) -> None:
+    if rows:
+        query = "SELECT run, sum(length(turn)) FROM kit_journal WHERE run = ANY(?) GROUP BY run"
+        sizes = {pk: int(size) for pk, size in await tx.fetch(query, [row.pk for row in rows])}
+        for row in rows:
+            row.details.history_size = sizes.get(row.pk, 0)
 
 
 def _urgency(row: RunRow) -> tuple[int, bool, int, int]:
@@ -120,7 +167,7 @@ def _urgency(row: RunRow) -> tuple[int, bool, int, int]:
 
 
 async def _may_admit(tx: Transaction, row: RunRow, queue: RunQueue, rate: "_Rate", claimant: Claimant) -> bool:
-    if claimant.fresh_room <= 0 or rate.left <= 0:
+    if rate.left <= 0:
         return False
     if home := _home_elsewhere(claimant, row):
         lifecycle.move_line(tx, row)
@@ -140,23 +187,21 @@ async def _may_admit(tx: Transaction, row: RunRow, queue: RunQueue, rate: "_Rate
 
 def _home_elsewhere(claimant: Claimant, row: RunRow) -> str | None:
     """A run that was started by name, without its code, may belong in another queue than the default."""
-    home = None if row.details.queue_named else claimant.workflows.get(row.workflow)
+    home = None if row.details.queue_named else claimant.room.workflows.get(row.workflow)
     return None if home == row.queue else home
 
 
 def _grant(tx: Transaction, row: RunRow, claimant: Claimant) -> None:
     details = row.details
-    claimant.room -= 1
+    claimant.take(row)
     if not details.admitted or row.gate == Gate.READY:
-        claimant.fresh_room -= 1
         details.admitted = True
         details.started_at = details.started_at or tx.now
         row.gate = Gate.SLOT if lifecycle.needs_slot(row) else None
         lifecycle.move_line(tx, row)
-    row.owner, row.status, row.wake_at = claimant.engine, Status.RUNNING, None
+    row.owner, row.wake_at, details.begun = claimant.room.engine, None, True
     row.epoch += 1
-    details.begun, details.waiting_on = True, None
-    tx.save(row)
+    move(tx, row, "claim")
 
 
 async def settle(tx: Transaction) -> None:
@@ -165,13 +210,13 @@ async def settle(tx: Transaction) -> None:
     while True:
         if tx.moved_lines:
             await _move_lines(tx)
-        if claimant is None or claimant.room <= 0:
+        if claimant is None or claimant.runs <= 0:
             break
         runnable = [row for row in tx.changes.rows.values() if row.owner is None and _is_for(claimant, row, tx.now)]
         if not runnable or not await _is_registered(tx, claimant):
             break
         for row in sorted(runnable, key=_urgency):
-            if claimant.room > 0 and (row.details.admitted or claimant.fresh_room > 0):
+            if claimant.can_take(row, tx.now):
                 _grant(tx, row, claimant)
         if not tx.moved_lines:
             break
@@ -179,13 +224,13 @@ async def settle(tx: Transaction) -> None:
 
 
 def _is_for(claimant: Claimant, row: RunRow, now: int) -> bool:
+    room = claimant.room
     if row.details.admitted:
         runnable = row.wake_at is not None and row.wake_at <= now
     else:
-        runnable = row.gate == Gate.READY and (row.queue, row.workflow) not in claimant.backlog
-        runnable = runnable and not _home_elsewhere(claimant, row)
-    queue = claimant.queues.get(row.queue)
-    return runnable and queue is not None and not queue.limited and row.workflow in claimant.workflows
+        runnable = row.gate == Gate.READY and row.lane not in room.backlog and not _home_elsewhere(claimant, row)
+    queue = room.queues.get(row.queue) if runnable else None
+    return queue is not None and not queue.limited and row.workflow in room.workflows
 
 
 async def _move_lines(tx: Transaction) -> None:
@@ -205,7 +250,7 @@ async def _lock_queue(tx: Transaction, queue: str) -> None:
 
 async def _is_registered(tx: Transaction, claimant: Claimant) -> bool:
     """An engine that was given up for dead must take nothing, since nobody would notice its real death."""
-    return bool(await tx.sql.fetch("SELECT 1 FROM kit_engines WHERE id = ? FOR KEY SHARE", claimant.engine))
+    return bool(await tx.sql.fetch("SELECT 1 FROM kit_engines WHERE id = ? FOR KEY SHARE", claimant.room.engine))
 
 
 class _Rate:

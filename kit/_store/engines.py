@@ -2,8 +2,10 @@
 
 import msgspec
 
-from .._model.records import Record, Status, encode
+from .._model.records import Record, encode
+from .._model.waits import Wait
 from . import lifecycle, repairs
+from .moves import move, set_waits
 from .rows import RunRow
 from .schema import ENGINES
 from .seam import Sql
@@ -77,19 +79,22 @@ async def join(tx: Transaction, engine: int, serves: Serves) -> None:
 
 async def retire(tx: Transaction, engine: int) -> None:
     """Release the runs of an engine that stops in good order."""
-    await _release(tx, engine)
+    for row in await _deregister(tx, engine):
+        _release(tx, row)
 
 
 async def expire(tx: Transaction, peer: Peer) -> None:
-    """Release a frozen engine's runs, unless it has renewed its lease since it was seen."""
+    """Bury a frozen engine, unless it has renewed its lease since it was seen. A step can be what froze it."""
     if await tx.fetch("SELECT 1 FROM kit_engines WHERE id = ? AND expires_at = ? FOR UPDATE", peer.id, peer.expires_at):
-        await _release(tx, peer.id)
+        await bury(tx, peer.id)
 
 
 async def bury(tx: Transaction, engine: int) -> None:
     """Release a dead engine's runs, and count the crash against those that it was executing."""
-    released = await _release(tx, engine)
-    executing = [row for row in released if row.details.crashes < SUSPECT_AFTER or row.details.on_trial]
+    owned = await _deregister(tx, engine)
+    executing = [row for row in owned if row.details.stalled_at is None and not awaits_trial(row)]
+    for row in owned:
+        _release(tx, row)
     on_trial = sum(row.details.on_trial for row in executing)
     most = _BLOCK_ALONE_AFTER if len(executing) == 1 else _BLOCK_IN_COMPANY_AFTER
     for row in executing:
@@ -97,22 +102,28 @@ async def bury(tx: Transaction, engine: int) -> None:
         details.crashes += 1
         if details.on_trial and on_trial == 1 and details.crashes >= most and not row.halted:
             reason = (
-                f"its process died {details.crashes} times in a row while it ran, so it may be the cause. "
-                "Fix the step that it is in, then resume it."
+                f"its process died or froze {details.crashes} times in a row while it ran, so it may be the cause. "
+                "Fix the step that it is in, or raise Engine(lease=) if that holds the GIL for long; then resume it."
             )
             lifecycle.block(tx, row, reason, by_code=False)
-        details.on_trial = False
+    for row in owned:
+        row.details.on_trial = False
 
 
-async def _release(tx: Transaction, engine: int) -> list[RunRow]:
+def awaits_trial(row: RunRow) -> bool:
+    return row.details.crashes >= SUSPECT_AFTER and not row.details.on_trial
+
+
+async def _deregister(tx: Transaction, engine: int) -> list[RunRow]:
+    """Returns the runs that it owned."""
     await tx.fetch("DELETE FROM kit_engines WHERE id = ?", engine)
-    rows = await tx.select("owner IS NOT NULL AND owner = ? ORDER BY id FOR UPDATE", engine)
-    for row in rows:
-        row.owner = None
-        row.epoch += 1
-        if not row.halted:
-            row.status, row.details.waiting_on = Status.WAITING, "an engine"
-        tx.wake(row, tx.now)
-        tx.save(row)
     tx.sql.announce()
-    return rows
+    return await tx.select("owner IS NOT NULL AND owner = ? ORDER BY id FOR UPDATE", engine)
+
+
+def _release(tx: Transaction, row: RunRow) -> None:
+    row.owner = None
+    row.epoch += 1
+    move(tx, row, "release")
+    set_waits(tx, row, (Wait("engine"),))
+    tx.wake(row, tx.now)

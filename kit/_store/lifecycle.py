@@ -9,6 +9,7 @@ from .._model.errors import InboxFull, RunClosed, RunExists
 from .._model.records import Cancelled, Created, Done, Ending, Status, Turn, encode
 from .._model.times import NEVER
 from . import reads
+from .moves import move
 from .rows import Awaiter, Details, Gate, RunRow
 from .schema import ENDINGS, KEYS, PARTS_OF_A_RUN, RUNS
 from .transaction import APPEND_TURN, Transaction
@@ -67,7 +68,8 @@ def _adopt(tx: Transaction, parent: RunRow, child: RunRow) -> None:
 def begin_history(tx: Transaction, row: RunRow, invocation: Invocation) -> None:
     created = Created(row.workflow, invocation.arguments, row.seed, invocation.positional)
     turn = tx.changes.first_turns[row.seed] = Turn(tx.now, created)
-    tx.write(APPEND_TURN, row.pk, 0, encode(turn))
+    row.details.history_size = len(body := encode(turn))
+    tx.write(APPEND_TURN, row.pk, 0, body)
 
 
 def enqueue(tx: Transaction, row: RunRow) -> None:
@@ -156,8 +158,9 @@ async def close(tx: Transaction, row: RunRow, ending: Ending) -> None:
 
 
 def _mark_closed(tx: Transaction, row: RunRow, ending: Ending) -> None:
-    row.status, row.closed_at = ending.status, tx.now
-    row.owner = row.wake_at = row.gate = row.details.waiting_on = None
+    move(tx, row, ending.status)  # type: ignore[arg-type]
+    row.closed_at = tx.now
+    row.owner = row.wake_at = row.gate = None
     row.epoch += 1
     row.details.error = ending.failure.summary[:_MOST_ERROR_TEXT] if ending.failure else None
     move_line(tx, row)
@@ -240,8 +243,8 @@ async def apply_close_policies(tx: Transaction, parent: RunRow) -> list[tuple[Ru
 
 def block(tx: Transaction, row: RunRow, reason: str, by_code: bool) -> None:
     by_code = by_code and row.status is not Status.PAUSED
-    row.status, row.wake_at = Status.BLOCKED, None
-    row.details.error, row.details.waiting_on = limits.printable(reason[:_MOST_ERROR_TEXT]), None
+    move(tx, row, "block")
+    row.wake_at, row.details.error = None, limits.printable(reason[:_MOST_ERROR_TEXT])
     row.details.halted_at, row.details.blocked_by_code = tx.now, by_code
     tx.changes.blocked.append(row)
     tx.save(row)

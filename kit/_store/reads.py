@@ -101,7 +101,7 @@ async def inbox(
     found = []
     with _noting(damaged):
         for seq, at, body in await sql.fetch(query, pk, after, up_to):
-            found.append(InboxItem(seq, at, _decoded(decode_event, body, f"inbox item {seq}")))
+            found.append(InboxItem(seq, at, _decoded(decode_event, body, f"inbox item {seq}"), len(body)))
     return found
 
 

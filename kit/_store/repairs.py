@@ -21,6 +21,7 @@ from .._model.records import (
     standing_turns,
 )
 from . import lifecycle, reads
+from .moves import move
 from .rows import Awaiter, Details, Gate, InboxItem, RunRow
 from .transaction import APPEND_TURN, Transaction
 
@@ -35,7 +36,8 @@ async def pause(tx: Transaction, run_id: str) -> None:
         row.details.blocked_by_code = False  # So that it waits for `resume`, not for the next deploy.
         tx.save(row)
         return
-    row.status, row.wake_at, row.details.waiting_on = Status.PAUSED, None, None
+    move(tx, row, "pause")
+    row.wake_at = None
     if row.gate != Gate.SLOT:
         row.gate = None
         lifecycle.move_line(tx, row)
@@ -77,11 +79,10 @@ def lift_halt(tx: Transaction, row: RunRow) -> None:
     details.halted_at = details.error = None
     details.crashes, details.on_trial = 0, False
     if row.owner is not None:
-        row.status = Status.RUNNING
+        move(tx, row, "resume")
     else:
-        row.status = Status.WAITING if details.begun and details.admitted else Status.PENDING
+        move(tx, row, "resume to wait" if details.begun and details.admitted else "resume to queue")
         lifecycle.enqueue(tx, row)
-    tx.save(row)
 
 
 async def _reopen(tx: Transaction, row: RunRow, for_parent: bool = False) -> None:
@@ -143,7 +144,7 @@ async def _deliver_again(
     kinds = {call.id: call.kind for turn in turns for call in turn.calls if call.kind != "stop"}
     await tx.fetch("DELETE FROM kit_inbox WHERE run = ?", row.pk)
     tx.changes.posted.pop(row.pk, None)
-    row.details.unread = 0
+    row.details.unread = row.details.inbox_size = 0
     for at, event in (*_taken_in(superseded, kinds), *((mail.at, mail.event) for mail in unread)):
         row.inbox_seq += 1  # Not `tx.post`: events keep their times, and signals the numbers that a fork knows them by.
         tx.put_in_inbox(row, InboxItem(row.inbox_seq, at, _failure_undone(event, kinds) or event))
@@ -172,6 +173,7 @@ async def fork(tx: Transaction, run_id: str, at: int, fork_id: str, seed: str) -
         )
     details = Details(source.details.fingerprint, source.details.original_workflow, begun=at > 1)
     details.timeout, details.earlier_turns = source.details.timeout, source.details.earlier_turns
+    details.history_size = source.details.history_size
     row = RunRow(
         await tx.unused_pk(), fork_id, source.workflow, source.queue, source.queue_key, source.priority,
         None, tx.now, Status.PENDING, seed, inbox_seq=source.inbox_seq, details=details,

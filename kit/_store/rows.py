@@ -1,13 +1,16 @@
 """A run's row: what is indexed as columns, and the rest of its state as one record."""
 
 from collections.abc import Sequence
-from typing import Any, Final
+from typing import Any, Final, TypeAlias
 
 import msgspec
 
 from .._model.records import HALTED, ClosePolicy, Event, Record, Status, encode
+from .._model.waits import Waits
 from .schema import RUNS
 
+Lane: TypeAlias = tuple[str, str]
+"""The runs of one queue and workflow, by those two names."""
 COLUMNS = ", ".join(RUNS.columns)
 
 
@@ -17,6 +20,7 @@ class Gate:
     HELD: Final = 1
     """Behind another run of its `queue_key`."""
     READY: Final = 2
+    """In line for an engine. A run that an engine had no room for comes back here, though it has been admitted."""
     SLOT: Final = 3
     """Out of the queue, and counted against its key's limit."""
 
@@ -39,7 +43,8 @@ class Details(Record):
     begun: bool = False
     """Code may have run for the current history."""
     started_at: int | None = None
-    waiting_on: str | None = None
+    waits_as_text: str | None = None
+    """What format 1 stored in place of `waits`."""
     error: str | None = None
     unread: int = 0
     awaiters: tuple[Awaiter, ...] = ()
@@ -63,7 +68,7 @@ class Details(Record):
     """The effect of its failure that rules out resuming it."""
     halted_at: int | None = None
     suspended: int = 0
-    """How long it has been blocked or failed, which does not count towards its timeout."""
+    """How long it has been blocked, failed or stalled, which does not count towards its timeout."""
     blocked_by_code: bool = False
     crashes: int = 0
     on_trial: bool = False
@@ -76,6 +81,12 @@ class Details(Record):
     waited: int = 0
     """How long its `retry` policy has made it wait in all, and then before this attempt."""
     last_wait: int = 0
+    waits: Waits = ()
+    stalled_at: int | None = None
+    """Since when it has had steps to execute, and room for none of them."""
+    history_size: int = 0
+    """In bytes, and a little behind while it executes. Format 1 did not store it, and so has 0."""
+    inbox_size: int = 0
 
 
 class RunRow(msgspec.Struct, gc=False):
@@ -109,6 +120,15 @@ class RunRow(msgspec.Struct, gc=False):
         return self.status in HALTED
 
     @property
+    def size(self) -> int:
+        """About how many bytes an engine reads to load it."""
+        return self.details.history_size + self.details.inbox_size
+
+    @property
+    def lane(self) -> Lane:
+        return self.queue, self.workflow
+
+    @property
     def damaged(self) -> bool:
         return not self.details.original_workflow
 
@@ -124,6 +144,7 @@ class InboxItem(Record):
     seq: int
     at: int
     event: Event
+    size: int = 0
 
 
 _decode_details = msgspec.msgpack.Decoder(Details).decode

@@ -1,15 +1,15 @@
 """A unit of work: rows are locked and read once, changed in memory, and written together."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
 
 from .._model.errors import RunNotFound
 from .._model.incidents import Incident
-from .._model.queues import RunQueue
 from .._model.records import Ending, Event, Message, Turn, encode
+from .room import Claimant, Room
 from .rows import COLUMNS, InboxItem, RunRow, from_columns, to_columns
 from .schema import INBOX, JOURNAL, RUNS
 from .seam import Bulk, Rows, Sql
@@ -18,19 +18,6 @@ _SAVE_RUN = RUNS.upsert("workflow", "queue", *list(RUNS.columns)[list(RUNS.colum
 _MOST_REMEMBERED = 8192
 _ADD_TO_INBOX = INBOX.upsert()
 APPEND_TURN = JOURNAL.insert()
-
-
-class Claimant(msgspec.Struct):
-    """An engine that can take `room` more runs in this transaction, of which `fresh_room` from a queue."""
-
-    engine: int
-    workflows: Mapping[str, str | None]
-    """Those that it serves, each with the queue that its definition names."""
-    queues: Mapping[str, RunQueue]
-    backlog: Container[tuple[str, str]]
-    """The queues and workflows in which older runs wait."""
-    room: int
-    fresh_room: int
 
 
 class Changes(msgspec.Struct):
@@ -52,9 +39,9 @@ class Changes(msgspec.Struct):
 
 
 class Transaction:
-    def __init__(self, sql: Sql, now: int, claimant: Claimant | None = None) -> None:
+    def __init__(self, sql: Sql, now: int, room: Room | None = None) -> None:
         self.sql = sql
-        self.claimant = claimant
+        self.claimant = None if room is None else Claimant(room)
         self.now = now
         self.keeps_replaced = False
         self.changes = Changes(now)
@@ -130,7 +117,10 @@ class Transaction:
     def put_in_inbox(self, row: RunRow, mail: InboxItem) -> None:
         name = mail.event.name if type(mail.event) is Message else None
         row.details.unread += name is not None
-        self.write(_ADD_TO_INBOX, row.pk, mail.seq, mail.at, name, encode(mail.event))
+        body = encode(mail.event)
+        mail.size = len(body)
+        row.details.inbox_size += mail.size
+        self.write(_ADD_TO_INBOX, row.pk, mail.seq, mail.at, name, body)
         self.changes.posted.setdefault(row.pk, []).append(mail)
         self.save(row)
 

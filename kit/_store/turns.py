@@ -12,8 +12,10 @@ from .._model.incidents import Incident
 from .._model.records import Done, Ending, Event, Linked, Message, Status, derive, encode
 from .._model.times import NEVER
 from .._model.values import failures
+from .._model.waits import Waits
 from . import lifecycle, reads, repairs
-from .rows import Awaiter, InboxItem, RunRow
+from .moves import move, set_waits
+from .rows import Awaiter, Gate, InboxItem, RunRow
 from .schema import FEEDS, INBOX
 from .transaction import APPEND_TURN, Transaction
 
@@ -28,8 +30,23 @@ class Park(msgspec.Struct):
     """Give the run up until `wake_at`, or until its inbox grows past `seen`."""
 
     wake_at: int | None
-    waiting_on: str | None
+    waits: Waits
     seen: int
+
+
+class GiveBack(Park):
+    """Park a run whose steps this engine has no room for, and put it in line for any engine that has."""
+
+    stalled_at: int
+    is_untouched: bool
+    """It has had one turn, which did nothing outside it. That is undone, so that its timers do not run in line."""
+
+
+class HeldUp(msgspec.Struct):
+    """What holds up a run that stays owned. See `Details.stalled_at`."""
+
+    waits: Waits = ()
+    stalled_at: int | None = None
 
 
 class Close(msgspec.Struct):
@@ -50,6 +67,8 @@ class Renew(msgspec.Struct):
 
 
 class Advance(msgspec.Struct, gc=False):
+    """All that an owner commits for a run. With only `turns`, it needs nothing of the row but the fence."""
+
     run_id: str
     seed: str
     epoch: int
@@ -61,14 +80,15 @@ class Advance(msgspec.Struct, gc=False):
     """Outcomes that the run cannot take now, to keep in its inbox."""
     block: str | None = None
     on_trial: bool = False
-    waiting_on: str | None = None
-    """What holds up a run that is still executing; empty once nothing does."""
+    held_up: HeldUp | None = None
+    growth: int = 0
+    """Bytes to add to the size of its history."""
     then: Park | Close | Renew | None = None
 
     @property
     def is_empty(self) -> bool:
         changes = self.turns, self.then, self.consumed, self.effects, self.stash, self.block, self.on_trial
-        return not any(changes) and self.waiting_on is None
+        return not any(changes) and self.held_up is None
 
     def touches(self) -> Sequence[str]:
         if not self.effects:
@@ -85,9 +105,12 @@ async def advance(change: Advance, check_child: CheckChild, tx: Transaction) -> 
         tx.write(APPEND_TURN, row.pk, seq, turn)
     for mail in change.consumed:
         tx.write(_CONSUME, row.pk, mail.seq)
-        if type(mail.event) is Message:
-            row.details.unread -= 1
-            tx.save(row)
+        row.details.unread -= type(mail.event) is Message
+        row.details.inbox_size = max(0, row.details.inbox_size - mail.size)
+        tx.save(row)
+    if change.growth:
+        row.details.history_size += change.growth
+        tx.save(row)
     for event in change.stash:
         tx.post(row, event)
     if row.details.crashes:
@@ -96,13 +119,14 @@ async def advance(change: Advance, check_child: CheckChild, tx: Transaction) -> 
         await _apply(tx, row, effect, check_child)
     if row.closed_at is not None:  # One of its own effects brought its parent down.
         return row
-    if change.waiting_on is not None:
-        row.details.waiting_on = change.waiting_on or None
-        tx.save(row)
+    if change.held_up is not None and not row.halted:
+        set_waits(tx, row, change.held_up.waits, change.held_up.stalled_at)
     if change.block is not None:
         lifecycle.block(tx, row, change.block, by_code=True)
     if type(change.then) is Park:
         _park(tx, row, change.then)
+    elif type(change.then) is GiveBack:
+        await _give_back(tx, row, change.then)
     elif type(change.then) is Close:
         row.details.failed_at = change.then.failed_at
         if change.then.incident is not None:
@@ -116,7 +140,7 @@ async def advance(change: Advance, check_child: CheckChild, tx: Transaction) -> 
 def _record_survival(tx: Transaction, row: RunRow, change: Advance) -> None:
     if change.on_trial:
         row.details.on_trial = True
-    elif change.turns or change.then is not None:
+    elif change.turns or (change.then is not None and type(change.then) is not GiveBack):
         row.details.crashes, row.details.on_trial = 0, False
     tx.save(row)
 
@@ -176,13 +200,29 @@ async def _start(tx: Transaction, parent: RunRow, effect: StartChild, check_chil
 
 def _park(tx: Transaction, row: RunRow, park: Park) -> None:
     row.owner = None
-    if not row.halted:
-        row.status, row.details.waiting_on = Status.WAITING, park.waiting_on
+    move(tx, row, "release")
+    row.details.waits = park.waits
     if park.wake_at is not None:
         tx.wake(row, park.wake_at)
     if row.inbox_seq > park.seen:
         tx.wake(row, tx.now)
-    tx.save(row)
+
+
+async def _give_back(tx: Transaction, row: RunRow, back: GiveBack) -> None:
+    details = row.details
+    details.on_trial = False
+    if back.is_untouched and not details.cancelling and not row.halted:
+        await tx.fetch("DELETE FROM kit_journal WHERE run = ? AND seq > 0", row.pk)
+        move(tx, row, "requeue")
+        row.owner = row.gate = details.started_at = None
+        details.admitted = details.begun = False
+        details.suspended = 0
+        lifecycle.enqueue(tx, row)
+        return
+    _park(tx, row, back)
+    if not row.halted:
+        set_waits(tx, row, back.waits, back.stalled_at)
+        row.gate = Gate.READY
 
 
 async def _renew(tx: Transaction, row: RunRow, renew: Renew, length: int) -> None:
@@ -203,11 +243,13 @@ async def _renew(tx: Transaction, row: RunRow, renew: Renew, length: int) -> Non
         await tx.flush()
         tx.changes.replaced.append((row.id, await reads.turns(tx.sql, row.pk)))
     await tx.fetch("DELETE FROM kit_journal WHERE run = ?", row.pk)
-    await tx.fetch("DELETE FROM kit_inbox WHERE run = ? AND name IS NULL", row.pk)
+    dropped = await tx.fetch("DELETE FROM kit_inbox WHERE run = ? AND name IS NULL RETURNING length(event)", row.pk)
+    details.inbox_size = max(0, details.inbox_size - sum(size for (size,) in dropped))
     tx.changes.posted[row.pk] = [mail for mail in tx.changes.posted.get(row.pk, ()) if type(mail.event) is Message]
     for message in renew.unread:
         tx.put_in_inbox(row, InboxItem(message.number, message.sent_at, message))
     row.seed, row.workflow, row.owner = derive(row.seed, "next"), renew.invocation.workflow, None
+    move(tx, row, "requeue")
     details.earlier_turns += length
     details.begun, details.suspended, details.sealed_by = False, 0, None
     details.deadline = renew.deadline
@@ -216,6 +258,4 @@ async def _renew(tx: Transaction, row: RunRow, renew: Renew, length: int) -> Non
         row.queue, row.gate, details.admitted, details.queue_named = renew.queue, None, False, True
     lifecycle.begin_history(tx, row, renew.invocation)
     if not row.halted:
-        row.status = Status.PENDING
         lifecycle.enqueue(tx, row)
-    tx.save(row)

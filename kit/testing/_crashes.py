@@ -34,6 +34,7 @@ class _CrashingSandbox(Sandbox):
         self.attempts: Counter[tuple[str, str, int]] = Counter()
         self.armed = self.crashed = False
         self._point = point
+        self._environment.instrument = self._instrument
         self._environment.on_attempt = self._count_attempt
         self._environment.holds_turns = self._awaits_steps
         self._last_attempt_began = 0.0
@@ -49,7 +50,7 @@ class _CrashingSandbox(Sandbox):
 
     def _crash_now(self) -> None:
         self.crashed = True
-        self._session.restart_worker()
+        self._environment.controls.crash(restart=True)
 
     def _instrument(self, database: Database) -> Database:
         transact = database.transact

@@ -8,6 +8,7 @@ from .._authoring.steps import Step, StepCall, step_of
 from .._authoring.workflows import Workflow
 from .._model.errors import UsageError
 from .._model.signatures import is_async
+from .._model.values.copies import Given
 from .._replay.execution import current_execution
 
 
@@ -25,7 +26,7 @@ def as_step(workflow: Workflow[..., Any]) -> tuple[Workflow[..., Any], Step]:
     step.signature = workflow.signature
 
     async def body(*args: Any, **kwargs: Any) -> Any:
-        return await StepCall(step, args, kwargs, current_execution())
+        return await StepCall(step, Given(args, kwargs), current_execution())
 
     stand_in: Workflow[..., Any] = Workflow(body, workflow.name, queue=workflow.queue)
     stand_in.signature, stand_in.timeout, stand_in.retry = (workflow.signature, workflow.timeout, workflow.retry)

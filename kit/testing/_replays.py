@@ -15,9 +15,11 @@ from .._model.errors import PayloadError, RunBlocked, UsageError
 from .._model.records import Ending, Status
 from .._model.values.compare import check_same
 from .._model.values.shapes import Refusal
-from .._replay.divergence import ADVICE, Blocked
-from .._replay.execution import Execution, Unloaded
+from .._replay.divergence import ADVICE
+from .._replay.execution import Execution
 from .._replay.script import Script
+from .._replay.state import Blocked
+from .._replay.unwinding import Unloaded
 
 T = TypeVar("T")
 

@@ -1,7 +1,6 @@
 """`Sandbox`: the real engine and real SQLite on a fake clock."""
 
 import asyncio
-import os
 import time
 from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, datetime
@@ -11,20 +10,19 @@ from .._authoring.step_scope import step_scope
 from .._authoring.steps import Step
 from .._authoring.workflows import Call, Workflow
 from .._engine.base.settings import workflows_by_name
+from .._engine.client.client import Client
 from .._engine.client.history import History
 from .._engine.client.run import Run
 from .._engine.engine import Engine, StartArguments
-from .._engine.session import Session
 from .._model.errors import Error, RunBlocked, RunNotFound, UsageError
-from .._model.records import OPEN, Status, Turn
+from .._model.records import OPEN, Status
 from .._model.times import NEVER, Duration, instant, span, to_datetime
 from .._replay import stacks
 from .._store import reads
-from .._store.seam import Database
-from .._store.transaction import Changes
+from .._store.locations import Location
 from . import _mocks
 from ._replays import replay, replayed
-from ._world import FakeEnvironment, InlineSqlite
+from ._world import FakeEnvironment
 
 R = TypeVar("R")
 
@@ -37,15 +35,6 @@ _RUNS_DESCRIBED = 5
 
 class Stalled(Error, AssertionError):
     """A run cannot close, or the sandbox cannot come to rest. The message says what each task waits for."""
-
-
-class _SandboxEngine(Engine):
-    def __init__(self, session_of: Callable[[Engine], Session], *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options)
-        self._session_of = session_of
-
-    def _new_session(self) -> Session:
-        return self._session_of(self)
 
 
 class Sandbox:
@@ -61,30 +50,25 @@ class Sandbox:
         mocks: Mapping[Any, Callable[..., Any]] | None = None,
         now: datetime = START,
         *,
-        database: str | os.PathLike[str] | None = None,
+        database: Location | None = None,
         seed: int = 0,
         wait_for_steps: bool = True,
         max_commits: int = 100_000,
         patience: float = 30,
         **engine_options: Any,
     ) -> None:
-        self._environment = FakeEnvironment(instant(now, "now"), str(seed), self._wait_for_run)
+        self._environment = FakeEnvironment(instant(now, "now"), str(seed), database is None, self._wait_for_run)
         self._workflows = workflows_by_name(workflows)
         self._mocked_children: dict[Workflow[..., Any], Step] = {}
         for target, mock in (mocks or {}).items():
             self._mock(_mocks.definition_of(target), mock)
-        self._in_memory = database is None
         self._wait_for_steps = wait_for_steps
         self._max_commits = max_commits
         self._patience = patience
-        self._commits = 0
-        self._executed: dict[str, None] = {}
-        self._replaced: list[tuple[str, list[Turn]]] = []
         self._moving = asyncio.Lock()
         engine_options.setdefault("grace", 0)
-        self.engine: Engine = _SandboxEngine(
-            self._new_session, database or ":memory:", self._workflows.values(), **engine_options
-        )
+        self.engine = Engine(database or ":memory:", self._workflows.values(), **engine_options)
+        self.engine._new_environment = lambda: self._environment
 
     async def __aenter__(self) -> Self:
         await self.engine.__aenter__()
@@ -134,7 +118,7 @@ class Sandbox:
         """Skip time until the run closes, then give its result."""
         if not isinstance(run, Run):
             raise UsageError(f"finish() takes what start() returned, not {run!r}; for a call, use box.run()")
-        tracker, commits = self._session.client.notifier.track(run.id), self._commits + self._max_commits
+        tracker, commits = self._client.notifier.track(run.id), self._commits + self._max_commits
         seen = -1
 
         async def is_over() -> bool:
@@ -142,7 +126,7 @@ class Sandbox:
             if seen == tracker.changes:
                 return False
             seen = tracker.changes
-            row = tracker.row or await self._session.committer.read(reads.run, run.id)
+            row = tracker.row or await self._client.committer.read(reads.run, run.id)
             return row.closed_at is not None or row.status is Status.BLOCKED
 
         async with self._moving:
@@ -162,7 +146,7 @@ class Sandbox:
 
     async def crash(self, downtime: Duration = 0) -> None:
         """Lose all memory, steps in flight included, then open a new engine on the same data after `downtime`."""
-        self._session.restart_worker()
+        self._environment.controls.crash(restart=True)
         self._environment.time += max(0, span(downtime, "downtime"))
         await self._rest(False, self._commits + self._max_commits)
         self._environment.ring()
@@ -184,21 +168,13 @@ class Sandbox:
             target = self._mocked_children[target]
         self._environment.mocks[target] = _mocks.adapted(target, mock)
 
-    def _new_session(self, engine: Engine) -> Session:
-        database = InlineSqlite() if self._in_memory else engine._new_database()
-        self._session = Session(engine._settings, self._instrument(database), self._environment)
-        self._session.on_commit = self._committed
-        self._session.committer.keeps_replaced = True
-        return self._session
+    @property
+    def _commits(self) -> int:
+        return self._environment.commits
 
-    def _instrument(self, database: Database) -> Database:
-        return database
-
-    def _committed(self, changes: Changes) -> None:
-        self._commits += 1
-        self._executed |= {row.id: None for row in changes.rows.values() if row.owner is not None}
-        self._replaced += changes.replaced
-        self._environment.stir()
+    @property
+    def _client(self) -> Client:
+        return self.engine._open("the sandbox")
 
     def _jump(self, until: int) -> bool:
         when = self._environment.next_alarm()
@@ -209,16 +185,11 @@ class Sandbox:
         return True
 
     def _busy_steps(self) -> Iterable[Any]:
-        worker = self._session.worker
-        attempts = worker.bench.attempts if worker else ()
-        return (it for it in attempts if it.began is not None and not it.sleepers and it is not step_scope.get())
+        caller: object = step_scope.get()
+        return (it for it in self._environment.controls.running_steps() if not it.sleepers and it is not caller)
 
     def _at_rest(self, wait_for_steps: bool) -> bool:
-        session = self._session
-        session.committer.check_open()
-        if not session.committer.idle or (session.worker is not None and not session.worker.idle):
-            return False
-        return not (wait_for_steps and any(self._busy_steps()))
+        return self._environment.controls.is_at_rest and not (wait_for_steps and any(self._busy_steps()))
 
     async def _rest(
         self, wait_for_steps: bool | None, commits: int, run_id: str | None = None, give_up: bool = False
@@ -246,10 +217,6 @@ class Sandbox:
 
     async def _wait_for_run(self, run_id: str, changed: asyncio.Future[None]) -> None:
         """A wait that does not move time, such as a bare `run.result()`."""
-        if (attempt := step_scope.get()) is not None:
-            with attempt.sleeping():  # type: ignore[attr-defined]
-                await changed
-            return
         seen, quiet_since, commits = None, time.monotonic(), self._commits + self._max_commits
         while not (await asyncio.wait([changed], timeout=_INPUT_SECONDS / 4))[0]:
             state = self._commits, self._environment.time
@@ -277,12 +244,12 @@ class Sandbox:
         return Stalled("\n".join(lines))
 
     async def _replay_all(self) -> None:
-        for run_id, turns in self._replaced:
+        for run_id, turns in self._environment.replaced:
             if (history := History(run_id, turns, None)).workflow in self._workflows:
                 await self._check(history)
-        for run_id in list(self._executed):
+        for run_id in list(self._environment.executed):
             try:
-                row, history = await self._session.committer.read(_history, run_id)
+                row, history = await self._client.committer.read(_history, run_id)
             except RunNotFound:
                 continue
             if row.status is not Status.BLOCKED and row.workflow in self._workflows:

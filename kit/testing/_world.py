@@ -7,14 +7,17 @@ from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
+from .._authoring.step_scope import step_scope
 from .._authoring.steps import Step
-from .._engine.base.environment import Cancellable, Environment
-from .._model.records import derive
+from .._engine.base.environment import Cancellable, Controls, Environment
+from .._model.records import Turn, derive
 from .._model.signatures import is_async
 from .._model.values.copies import Given
 from .._store.locations import MEMORY
+from .._store.seam import Database
 from .._store.sqlite import OPTIONS, Sqlite
 from .._store.sqlite_sql import Connection
+from .._store.transaction import Changes
 
 T = TypeVar("T")
 
@@ -23,18 +26,39 @@ class FakeEnvironment(Environment):
     """Time moves only when the sandbox moves it, and the same scenario draws the same seeds."""
 
     slice_seconds = math.inf  # Real time must not decide which turns share a commit.
+    keeps_replaced_histories = True
 
-    def __init__(self, now: int, seed: str, wait: Callable[[str, asyncio.Future[None]], Awaitable[None]]) -> None:
+    def __init__(
+        self, now: int, seed: str, in_memory: bool, wait: Callable[[str, asyncio.Future[None]], Awaitable[None]]
+    ) -> None:
         super().__init__()
         self.time = now
         self.stirred = asyncio.Event()
+        self.controls: Controls
         self.mocks: dict[Step, Callable[..., Any]] = {}
         self.calls: dict[Step, list[dict[str, Any]]] = defaultdict(list)
+        self.commits = 0
+        self.executed: dict[str, None] = {}
+        self.replaced: list[tuple[str, list[Turn]]] = []
         self.on_attempt: Callable[[Step], None] = lambda _: None
         self.holds_turns: Callable[[], bool] = lambda: False
+        self.instrument: Callable[[Database], Database] = lambda database: database
         self._seed = seed
+        self._in_memory = in_memory
         self._draws: Counter[str | None] = Counter()
         self._wait = wait
+
+    def database(self, configured: Callable[[], Database]) -> Database:
+        return self.instrument(InlineSqlite() if self._in_memory else configured())
+
+    def opening(self, controls: Controls) -> None:
+        self.controls = controls
+
+    def committed(self, changes: Changes) -> None:
+        self.commits += 1
+        self.executed |= {row.id: None for row in changes.rows.values() if row.owner is not None}
+        self.replaced += changes.replaced
+        self.stir()
 
     def now(self) -> int:
         return self.time
@@ -58,18 +82,20 @@ class FakeEnvironment(Environment):
     def call_unhurriedly(self, callback: Callable[[], object]) -> None:
         asyncio.get_running_loop().call_soon(callback)
 
-    def implementation(self, step: Step, given: Given) -> tuple[Callable[..., Any], bool]:
+    def attempt_begins(self, step: Step, given: Given) -> None:
         given = given.copied()
         named = step.by_name(given.args, given.kwargs)
         every = named if "*" in named else step.signature.defaults | named
         in_order = {name: every[name] for name in step.signature.parameters if name in every} | every
         self.calls[step].append({name: it for name, it in in_order.items() if name != step.receiver})
         self.on_attempt(step)
+
+    def function_of(self, step: Step) -> tuple[Callable[..., Any], bool]:
         mock = self.mocks.get(step)
         return (step.function, step.is_async) if mock is None else (mock, is_async(mock))
 
     async def wait_for_run(self, run_id: str, changed: asyncio.Future[None]) -> None:
-        await self._wait(run_id, changed)
+        await (self._wait if step_scope.get() is None else super().wait_for_run)(run_id, changed)
 
     def stir(self) -> None:
         self.stirred.set()

@@ -57,7 +57,7 @@ class _Pages:
         status, workflow, parent, after = (
             request.query_params.get(name) or None for name in ("status", "workflow", "parent", "after")
         )
-        runs = await self._engine.list(status, workflow, parent, _RUNS + 1, after)
+        runs = await admin.listed(self._engine, status, workflow, parent, _RUNS + 1, after)
         # No index counts one parent's children by status.
         counts = None if parent else await admin.counts(self._engine, workflow)
         return await self._render(
@@ -68,8 +68,8 @@ class _Pages:
 
     async def run(self, request: Request, problem: Error | None = None, form: dict[str, str] | None = None) -> Response:
         run = await self._run_of(request)
-        info, history, now = await run.info(), await run.history(), admin.now(self._engine)
-        children = await self._engine.list(parent=run.id, limit=_CHILDREN + 1)
+        info, history, now = await admin.report(run), await run.history(), admin.now(self._engine)
+        children = await admin.listed(self._engine, parent=run.id, limit=_CHILDREN + 1)
         end = min(_whole_number(request.query_params.get("before") or str(len(history)), "before"), len(history))
         first, calls = max(0, end - _CHECKPOINTS), history.open_calls
         return await self._render(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from .._engine.client.history import Checkpoint, OpenCall
-from .._engine.client.info import RunInfo
+from .._engine.client.info import RunReport
 from .._model.records import Status
 from .._operator.operations import MESSAGES, is_error, waiting_for
 
@@ -57,7 +57,7 @@ class Waterfall(NamedTuple):
 
 
 def waterfall(
-    checkpoints: Sequence[Checkpoint], unfinished: Sequence[OpenCall] | None, info: RunInfo, now: datetime
+    checkpoints: Sequence[Checkpoint], unfinished: Sequence[OpenCall] | None, info: RunReport, now: datetime
 ) -> Waterfall:
     """`unfinished` is None for a stretch that does not reach the present."""
     bars: list[Bar] = []

@@ -152,8 +152,8 @@ async def test_a_thread_that_holds_up_its_retry_is_logged_and_shown(open_box, ca
         "kit._replay.execution.Execution.replay",
         "kit._replay.execution.Execution.deliver",
         "kit._store.turns.Advance.touches",
-        "kit._engine.worker.attempts.Attempt.__init__",
-        "kit._engine.worker.attempts.Attempt._conclude",
+        "kit._engine.worker.attempt.Attempt.__init__",
+        "kit._engine.worker.verdict.Verdict.of",
     ],
 )
 async def test_a_fault_inside_kit_blocks_its_run_and_hangs_nothing(part, sqlite_path, monkeypatch, caplog):

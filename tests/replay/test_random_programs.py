@@ -19,6 +19,7 @@ class UnluckySandbox(Sandbox):
     def __init__(self, random, *args, **options):
         super().__init__(*args, **options)
         self.random, self.crashes = random, 0
+        self._environment.instrument = self._instrument
 
     def _instrument(self, database):
         transact = database.transact
@@ -37,7 +38,7 @@ class UnluckySandbox(Sandbox):
         if not self.crashes or self.random.random() > 0.07:
             return False
         self.crashes -= 1
-        self._session.restart_worker()
+        self._environment.controls.crash(restart=True)
         return True
 
 

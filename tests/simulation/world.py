@@ -11,7 +11,6 @@ from unittest import mock
 
 import kit
 from kit._engine.base.environment import Environment
-from kit._engine.session import Session
 from kit._store.locations import MEMORY
 from kit._store.seam import Unavailable
 from kit._store.sqlite import OPTIONS, Sqlite
@@ -126,17 +125,28 @@ class Link(Sqlite):
             raise kit.StorageError("this process has been killed")
 
 
+class SimulatedEnvironment(Environment):
+    def __init__(self, link, dice):
+        super().__init__()
+        self._link, self._dice = link, dice
+
+    def database(self, configured):
+        return self._link
+
+    def new_seed(self, run_id):
+        return f"{self._dice.getrandbits(128):032x}"
+
+    def opening(self, controls):
+        self.controls = controls
+
+
 class SimulatedEngine(kit.Engine):
     def __init__(self, disk, dice, **options):
         super().__init__(MEMORY, **options)
         self.link = Link(disk, dice)
-        self._dice = dice
+        self._environment = SimulatedEnvironment(self.link, dice)
+        self._new_environment = lambda: self._environment
 
     def kill(self):
         self.link.killed = True
-        self._session.worker.abort()
-
-    def _new_session(self):
-        environment = Environment()
-        environment.new_seed = lambda _: f"{self._dice.getrandbits(128):032x}"
-        return Session(self._settings, self.link, environment)
+        self._environment.controls.crash(restart=False)

@@ -13,8 +13,9 @@ import msgspec
 
 from ..._model.errors import Error, StorageError
 from ..._store import claims
+from ..._store.room import Room
 from ..._store.seam import Database, Sql, Unavailable, Work
-from ..._store.transaction import Changes, Claimant, Transaction
+from ..._store.transaction import Changes, Transaction
 from .environment import Environment
 
 P = ParamSpec("P")
@@ -42,8 +43,7 @@ class Committer:
         self, database: Database, environment: Environment, on_commit: Callable[[Changes, float], None]
     ) -> None:
         self.database = database
-        self.claimant: Callable[[], Claimant | None] = lambda: None
-        self.keeps_replaced = False
+        self.room: Callable[[], Room | None] = lambda: None
         self._environment = environment
         self._on_commit = on_commit
         # Two queues, so that a burst of starts cannot hold up the runs that are under way.
@@ -137,7 +137,7 @@ class Committer:
         while jobs := [job for job in jobs if job.done or (job.future and not job.future.done())]:
             began = time.perf_counter()
             try:
-                results, changes = await self.database.transact(partial(self._apply, jobs, self.claimant()))
+                results, changes = await self.database.transact(partial(self._apply, jobs, self.room()))
             except Unavailable as fault:
                 pause = await self._wait_out(fault, pause)
                 continue
@@ -154,9 +154,9 @@ class Committer:
             self._on_commit(changes, began)
             return
 
-    async def _apply(self, jobs: list[Job], claimant: Claimant | None, sql: Sql) -> tuple[list[Any], Changes]:
-        tx = Transaction(sql, self._environment.now(), claimant and copy.copy(claimant))
-        tx.keeps_replaced = self.keeps_replaced
+    async def _apply(self, jobs: list[Job], room: Room | None, sql: Sql) -> tuple[list[Any], Changes]:
+        tx = Transaction(sql, self._environment.now(), room)
+        tx.keeps_replaced = self._environment.keeps_replaced_histories
         await tx.prefetch({id for job in jobs for id in job.ids})
         results = []
         for job in jobs:

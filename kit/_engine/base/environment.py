@@ -1,4 +1,4 @@
-"""What the engine takes from the world: time, randomness and steps' code. The testing kit replaces it."""
+"""What the engine takes from the world, and tells it. This is the one seam at which tests replace things."""
 
 import asyncio
 import contextvars
@@ -6,12 +6,15 @@ import heapq
 import itertools
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
+from ..._authoring.step_scope import step_scope
 from ..._authoring.steps import Step
 from ..._model.times import SECOND
 from ..._model.values.copies import Given
+from ..._store.seam import Database
+from ..._store.transaction import Changes
 
 _LONGEST_NAP = 1.0
 """The loop's clock misses changes of the wall clock and the machine's sleep, so look this often."""
@@ -19,6 +22,29 @@ _LONGEST_NAP = 1.0
 
 class Cancellable(Protocol):
     def cancel(self) -> None: ...
+
+
+class RunningStep(Protocol):
+    sleepers: int
+    """How many of its tasks wait for time or for another run."""
+
+    @property
+    def step(self) -> Step: ...
+    @property
+    def task(self) -> asyncio.Task[None] | None: ...
+
+
+class Controls(Protocol):
+    """What a test can do to an open engine."""
+
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether it waits for nothing but time, input or steps."""
+
+    def running_steps(self) -> Iterable[RunningStep]: ...
+
+    def crash(self, restart: bool) -> None:
+        """Lose the worker as a kill would, and with `restart` start another."""
 
 
 class Alarm:
@@ -34,6 +60,8 @@ class Alarm:
 class Environment:
     slice_seconds = 0.001
     """How long runs may have the loop before the host gets it back."""
+    keeps_replaced_histories = False
+    """Whether `Changes.replaced` is to hold the histories that continuations and retries discard."""
 
     def __init__(self) -> None:
         self._alarms: list[tuple[int, int, Alarm]] = []
@@ -72,12 +100,25 @@ class Environment:
         """Call back after a pause that lets work pile up and that no user is meant to notice."""
         asyncio.get_running_loop().call_later(0.025, callback)
 
-    def implementation(self, step: Step, given: Given) -> tuple[Callable[..., Any], bool]:
-        """The function to call for one attempt of `step`, and whether it is async."""
+    def database(self, configured: Callable[[], Database]) -> Database:
+        return configured()
+
+    def function_of(self, step: Step) -> tuple[Callable[..., Any], bool]:
+        """The function to call for an attempt of `step`, and whether it is async."""
         return step.function, step.is_async
 
     async def wait_for_run(self, run_id: str, changed: asyncio.Future[None]) -> None:
-        await changed
+        scope = step_scope.get()
+        await (changed if scope is None else scope.wait_for_run(changed))
+
+    def opening(self, controls: Controls) -> None:
+        """Called as an engine opens."""
+
+    def attempt_begins(self, step: Step, given: Given) -> None:
+        """Called in the attempt's task, just before its function."""
+
+    def committed(self, changes: Changes) -> None:
+        """Called once the engine has taken in a commit."""
 
     def stir(self) -> None:
         """Called whenever the engine may have run out of work."""

@@ -25,6 +25,10 @@ class Settings:
         grace: Duration,
         lease: Duration,
         history_limit: int,
+        max_steps: int,
+        max_threads: int,
+        max_runs: int,
+        max_bytes: int,
     ) -> None:
         limits.check_choice("durability", durability, "full", "process")
         limits.require_count("history_limit", history_limit, least=10)
@@ -40,6 +44,9 @@ class Settings:
         self.grace = max(0, span(grace, "grace"))
         self.lease = positive_span(lease, "lease")
         self.history_limit = history_limit
+        self.max_steps, self.max_threads, self.max_runs, self.max_bytes = max_steps, max_threads, max_runs, max_bytes
+        for name in ("max_steps", "max_threads", "max_runs", "max_bytes"):
+            limits.require_count(name, getattr(self, name))
 
     def check_start(self, called: Workflow[..., Any], queue: str | None) -> None:
         """Refuse a start that would wait for ever in the default queue, or that would run other code."""

@@ -55,8 +55,8 @@ def log_outcomes(changes: Changes, is_awaited: Callable[[str], bool]) -> None:
             _log(logging.DEBUG, row, None, "%s", ending.status)
 
 
-def log_retry(row: RunRow, incident: Incident) -> None:
-    _log(logging.WARNING, row, incident, "failed in attempt %d, and will be tried again", row.details.attempt)
+def warn(row: RunRow, news: str, incident: Incident | None) -> None:
+    _log(logging.WARNING, row, incident, "%s", news)
 
 
 def _log(level: int, row: RunRow, incident: Incident | None, news: str, *values: object) -> None:

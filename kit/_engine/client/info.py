@@ -1,11 +1,13 @@
 """What users are told about runs and schedules, as dataclasses so that a web framework can return them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from datetime import datetime
 from functools import partial
+from operator import attrgetter
 
 from ..._model.records import Status
-from ..._model.times import SECOND, to_datetime, to_text
+from ..._model.times import SECOND, to_datetime
+from ..._model.waits import Wait, Waits, in_words
 from ..._store import engines
 from ..._store.rows import Gate, RunRow
 from ..._store.schedules import Listing
@@ -28,6 +30,14 @@ class RunInfo:
     priority: int
     attempt: int
     """Which try of the workflow's `retry` policy this is, from 1."""
+
+
+@dataclass(frozen=True, slots=True)
+class RunReport(RunInfo):
+    """For the command and the dashboard."""
+
+    waits: Waits
+    """What `waiting_on` puts in words."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,34 +71,40 @@ async def live_engines(committer: Committer) -> list[engines.Serves]:
     return [peer.serves for peer in peers if peer.id not in dead]
 
 
-async def run_infos(rows: list[RunRow], committer: Committer, now: int) -> list[RunInfo]:
+async def reports(rows: list[RunRow], committer: Committer, now: int) -> list[RunReport]:
     needs_an_engine = any(row.closed_at is None and not row.halted for row in rows)
     live = await live_engines(committer) if needs_an_engine else []
-    return [_run_info(row, _waiting_on(row, live, now)) for row in rows]
+    return [_report(row, _waits(row, live, now)) for row in rows]
 
 
-def _run_info(row: RunRow, waiting_on: str | None) -> RunInfo:
+def public(report: RunReport) -> RunInfo:
+    return RunInfo(*_public_fields(report))
+
+
+_public_fields = attrgetter(*(field.name for field in fields(RunInfo)))
+
+
+def _report(row: RunRow, waits: Waits) -> RunReport:
     details = row.details
     started_at, closed_at = (None if at is None else to_datetime(at) for at in (details.started_at, row.closed_at))
-    return RunInfo(
-        row.id, row.workflow, row.status, row.parent, waiting_on, details.error, to_datetime(row.created_at),
-        started_at, closed_at, row.queue, row.queue_key, row.priority, details.attempt,
+    return RunReport(
+        row.id, row.workflow, row.status, row.parent, in_words(waits), details.error, to_datetime(row.created_at),
+        started_at, closed_at, row.queue, row.queue_key, row.priority, details.attempt, waits,
     )  # fmt: skip
 
 
-def _waiting_on(row: RunRow, live: list[engines.Serves], now: int) -> str | None:
+def _waits(row: RunRow, live: list[engines.Serves], now: int) -> Waits:
+    details = row.details
     if row.closed_at is not None:
-        return None
+        return ()
     if row.halted:
-        return "resume"
-    wait = row.details.waiting_on
+        return (Wait("resume"),)
+    waits = details.waits if details.waits_as_text is None else (Wait("text", details.waits_as_text),)
     if row.gate == Gate.HELD:
-        wait = f"earlier runs with the key {row.queue_key!r} in queue {row.queue!r}"
-    elif row.gate == Gate.READY:
-        wait = f"its turn in queue {row.queue!r}"
-    elif row.status is Status.PENDING and row.details.not_before > now:
-        wait = f"its {'start' if row.details.attempt == 1 else 'retry'} at {to_text(row.details.not_before)}"
-    if not any(row.workflow in it.workflows and row.queue in it.queues for it in live):
-        unserved = f"no live engine serves workflow {row.workflow!r} on queue {row.queue!r}"
-        return f"{wait}; {unserved}" if wait else unserved
-    return wait
+        waits = (Wait("key", row.queue_key or "", row.queue),)
+    elif row.gate == Gate.READY and not details.admitted:
+        waits = (Wait("queue", target=row.queue),)
+    elif row.status is Status.PENDING and details.not_before > now:
+        waits = (Wait("delay" if details.attempt == 1 else "attempt", at=details.not_before),)
+    is_served = any(row.workflow in it.workflows and row.queue in it.queues for it in live)
+    return waits if is_served else (*waits, Wait("unserved", row.workflow, row.queue))

@@ -22,7 +22,7 @@ from ..._store.seam import Sql
 from ..._store.transaction import Transaction
 from .client import Client
 from .history import Checkpoint, History
-from .info import RunInfo, run_infos
+from .info import RunInfo, RunReport, public, reports
 
 T = TypeVar("T")
 In = TypeVar("In")
@@ -44,8 +44,7 @@ class Run(Generic[R_co]):
         self._tracker = client.notifier.track(id)
 
     async def info(self) -> RunInfo:
-        row = await self._read("run.info()", reads.run)
-        return (await run_infos([row], self._client.committer, self._client.environment.now()))[0]
+        return public(await self._report())
 
     async def result(self, timeout: Duration | None = None) -> R_co:
         """The value, or the workflow's own exception. Giving up the wait never affects the run."""
@@ -141,6 +140,10 @@ class Run(Generic[R_co]):
 
     def __repr__(self) -> str:
         return f"<run {self.id!r}>"
+
+    async def _report(self) -> RunReport:
+        row = await self._read("run.info()", reads.run)
+        return (await reports([row], self._client.committer, self._client.environment.now()))[0]
 
     async def _read(self, what: str, query: Callable[[Sql, str], Awaitable[T]]) -> T:
         self._client.check_usable(what)

@@ -1,95 +1,106 @@
 """Knows when the database next has work for this engine, and fetches it then."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
-from ..._model.queues import RunQueue
 from ..._store import claims, schedules
-from ..._store.rows import Gate
+from ..._store.rows import Gate, Lane
 from ..._store.seam import Sql
-from ..._store.transaction import Changes, Transaction
-from ..base.committer import Job
-from ..base.environment import Alarm
-
-if TYPE_CHECKING:
-    from .worker import Worker
+from ..._store.transaction import Changes
+from ..base.committer import Committer, Job
+from ..base.environment import Alarm, Environment
+from ..base.settings import Settings
 
 _CLAIM = 64
 """Small, so that the engines of one database share a backlog."""
 
 
 class Dispatcher:
-    def __init__(self, worker: "Worker") -> None:
-        self.backlog: set[tuple[str, str]] = set()
-        self.starved = False
-        """Work is due, but the worker has no room for it."""
-        self._worker = worker
-        self._workflows = list(worker.workflows)
+    def __init__(
+        self, settings: Settings, committer: Committer, environment: Environment, keeps_up: Callable[[], bool]
+    ) -> None:
+        self.backlog: frozenset[Lane] = frozenset()
+        self._queues = settings.queues
+        self._workflows = dict.fromkeys(settings.workflows)
+        self._committer = committer
+        self._environment = environment
+        self._keeps_up = keeps_up
         self._due: dict[str | None, int] = {}
         """By queue. Schedules are under None."""
         self._in_flight: set[str | None] = set()
+        self._short_of_room: set[str] = set()
+        """The queues that have work left for when the engine has more room."""
+        self._openings = 0
+        """How often room has opened, to tell whether it did during a claim."""
         self._alarm: Alarm | None = None
         self._alarm_at: int | None = None
+        self._stopped = False
 
     async def survey(self) -> None:
         """Learn of work that other engines and clients have left."""
+        workflows = list(self._workflows)
 
-        async def read(sql: Sql) -> tuple[dict[str, list[claims.Lane]], int | None]:
-            lanes = {queue: await claims.survey(sql, queue, self._workflows) for queue in self._worker.queues}
-            return lanes, await schedules.next_due(sql, self._workflows)
+        async def read(sql: Sql) -> tuple[dict[str, int | None], int | None]:
+            queues = await claims.when_due(sql, self._queues, workflows, self._environment.now())
+            return queues, await schedules.next_due(sql, workflows)
 
-        lanes, tick_due = await self._worker.committer.read(read)
-        for queue, found in lanes.items():
-            self._expect(queue, claims.next_work(found, self._worker.environment.now()).due)
-        self._expect(None, tick_due)
+        queues, tick_due = await self._committer.read(read)
+        for queue, due in (*queues.items(), (None, tick_due)):
+            self._expect(queue, due)
         self.dispatch()
 
     def observe(self, changes: Changes) -> None:
-        queues, workflows = self._worker.queues, self._worker.workflows
         for row in changes.rows.values():
-            if row.owner is not None or (queue := queues.get(row.queue)) is None:
+            if row.owner is not None or (queue := self._queues.get(row.queue)) is None:
                 continue
-            if row.workflow in workflows:
+            if row.workflow in self._workflows:
                 self._expect(row.queue, changes.now if row.gate == Gate.READY else row.wake_at)
             if queue.concurrency is not None:  # It may have freed a slot.
                 self._expect(row.queue, changes.now)
-        for queue in queues.values() if changes.deleted else ():  # It may have closed in the same transaction.
+        for queue in self._queues.values() if changes.deleted else ():  # It may have closed in the same transaction.
             self._expect(queue.name, changes.now if queue.limited else None)
         self._expect(None, changes.schedule_due)
-        if self._due:
-            self.dispatch()
+        self.dispatch()
+
+    def room_opened(self) -> None:
+        """Claims follow at the next `dispatch`."""
+        self._openings += 1
+        while self._short_of_room:
+            self._expect(self._short_of_room.pop(), 0)
 
     def dispatch(self) -> None:
-        worker, now = self._worker, self._worker.environment.now()
-        self.starved = False
-        if worker.stopping:
+        if self._stopped or not self._due:
             return
+        now = self._environment.now()
         for queue in [queue for queue, due in self._due.items() if due <= now and queue not in self._in_flight]:
-            if queue is not None and not worker.has_room():
-                self.starved = True
+            if queue is None:
+                job = Job(partial(schedules.tick, workflows=list(self._workflows)), done=self._ticked)
+            elif self._keeps_up():
+                work = partial(claims.claim, queue=self._queues[queue], workflows=list(self._workflows), most=_CLAIM)
+                job = Job(work, done=partial(self._claimed, queue, self._openings))
+            else:
                 continue
             del self._due[queue]
             self._in_flight.add(queue)
-            if queue is None:
-                worker.committer.submit(Job(partial(schedules.tick, workflows=self._workflows), done=self._ticked))
-            else:
-                work = partial(self._claim, worker.queues[queue])
-                worker.committer.submit(Job(work, done=partial(self._claimed, queue)))
+            self._committer.submit(job)
         self._set_alarm(min((due for due in self._due.values() if due > now), default=None))
 
     def stop(self) -> None:
+        self._stopped = True
         self._set_alarm(None)
 
-    async def _claim(self, queue: RunQueue, tx: Transaction) -> claims.NextWork:
-        return await claims.claim(tx, queue, self._workflows, _CLAIM)
-
-    def _claimed(self, queue: str, next_work: claims.NextWork, changes: Changes) -> None:
-        self.backlog = {lane for lane in self.backlog if lane[0] != queue} | {(queue, w) for w in next_work.backlog}
-        self._expect(queue, next_work.due)
-        if next_work.progressed or next_work.due is None or next_work.due > changes.now:
+    def _claimed(self, queue: str, openings: int, result: claims.Claimed, changes: Changes) -> None:
+        others = [lane for lane in self.backlog if lane[0] != queue]
+        self.backlog = frozenset([*others, *((queue, workflow) for workflow in result.backlog)])
+        self._expect(queue, result.due)
+        if result.short_of_room:
+            self._short_of_room.add(queue)
+            if openings != self._openings:
+                self.room_opened()
+        if result.progressed or result.due is None or result.due > changes.now:
             self._in_flight.discard(queue)
-        else:  # Another engine has the rows locked, or this one is full.
-            self._worker.environment.call_unhurriedly(partial(self._look_again, queue))
+        else:  # Another engine has the rows locked.
+            self._environment.call_unhurriedly(partial(self._look_again, queue))
 
     def _look_again(self, queue: str) -> None:
         self._in_flight.discard(queue)
@@ -108,7 +119,7 @@ class Dispatcher:
             if self._alarm is not None:
                 self._alarm.cancel()
             self._alarm_at = when
-            self._alarm = None if when is None else self._worker.environment.call_at(when, self._rung)
+            self._alarm = None if when is None else self._environment.call_at(when, self._rung)
 
     def _rung(self) -> None:
         self._alarm_at = None

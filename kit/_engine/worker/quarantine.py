@@ -1,9 +1,11 @@
 """Runs that were executing in repeated crashes go one at a time, so that the next crash shows the culprit."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Generic, TypeVar
 
 from ..._model.times import SECOND
+from ..._store.engines import SUSPECT_AFTER
 from ..base.environment import Cancellable, Environment
 
 T = TypeVar("T")
@@ -13,28 +15,29 @@ that an innocent run with a long step gets to finish it."""
 
 
 class Quarantine(Generic[T]):
-    def __init__(self, environment: Environment, wake: Callable[[T], None]) -> None:
+    def __init__(self, environment: Environment, put_on_trial: Callable[[T], None]) -> None:
         self._environment = environment
-        self._wake = wake
-        self._waiting: dict[T, None] = {}
-        self._on_trial: T | None = None
-        self._timer: Cancellable | None = None
+        self._put_on_trial = put_on_trial
+        self._waiting: dict[T, int] = {}
+        self._trial: tuple[T, Cancellable] | None = None
 
-    def admits(self, suspect: T, further_crashes: int) -> bool:
-        if self._on_trial is None:
-            self._on_trial = suspect
-            self._waiting.pop(suspect, None)
-            self._timer = self._environment.call_later(
-                _TRIAL << min(further_crashes, 16), lambda: self.discharge(suspect)
-            )
-        elif self._on_trial is not suspect:
-            self._waiting[suspect] = None
-        return self._on_trial is suspect
+    def add(self, suspect: T, crashes: int) -> None:
+        self._waiting[suspect] = crashes
+        self._try_next()
 
     def discharge(self, suspect: T) -> None:
         self._waiting.pop(suspect, None)
-        if self._on_trial is suspect and self._timer is not None:
-            self._timer.cancel()
-            self._on_trial = None
-        if self._on_trial is None and self._waiting:
-            self._wake(next(iter(self._waiting)))
+        if self._trial is not None and self._trial[0] is suspect:
+            self._trial[1].cancel()
+            self._trial = None
+            self._try_next()
+
+    def stop(self) -> None:
+        self._waiting.clear()
+
+    def _try_next(self) -> None:
+        if self._trial is None and self._waiting:
+            suspect = next(iter(self._waiting))
+            length = _TRIAL << min(self._waiting.pop(suspect) - SUSPECT_AFTER, 16)
+            self._trial = suspect, self._environment.call_later(length, partial(self.discharge, suspect))
+            self._put_on_trial(suspect)

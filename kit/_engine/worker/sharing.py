@@ -5,75 +5,90 @@ replay does: an object from outside is the very same one there, and the workflow
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
 
 from ..._model.errors import ChangedSharedObject
-from ..._model.records import Turn
-from ..._model.values.contents import Contents
+from ..._model.values.contents import Contents, TooLarge, identical_parts
 from ..._replay.calls import PendingStep
-from ..._replay.divergence import Blocked
 from ..._replay.execution import Execution
 from ..._replay.script import Script
+from ..._replay.state import Blocked
+from ..._store import reads
+from ..base.committer import Committer
+from .run_machine import RunMachine
 
 _MOST_REMEMBERED = 4096
 _LARGE = 1000
 
 
-class SharedObjects:
-    """One run's view. `outsiders`, which the whole engine shares, holds by id what was not made by a workflow."""
+class Sharing:
+    def __init__(self, committer: Committer) -> None:
+        self._committer = committer
+        self.outsiders: dict[int, object] = {}
+        """By id, what is known not to have been made by a workflow. It is not looked into."""
+        self._large_and_own: dict[str, None] = {}
+        """The seeds of runs that were replayed for a large object, which turned out to be the workflow's."""
 
-    def __init__(
-        self, execution: Execution, journal: Callable[[], Awaitable[list[Turn]]], outsiders: dict[int, object]
-    ) -> None:
-        self._execution = execution
-        self._journal = journal
-        self._outsiders = outsiders
-        self._has_replayed = False
+    async def lend(self, run: RunMachine, step: PendingStep) -> "Loan | None":
+        """Call this before an attempt. None if the step is given nothing that could be the workflow's."""
+        try:
+            before = self.contents(step, None if run.row.seed in self._large_and_own else _LARGE)
+        except TooLarge:  # A replay may show it to be a service, which spares every step a walk through it.
+            await self.replayed(run, step)
+            if (before := self.contents(step)).size > _LARGE:
+                self._large_and_own[run.row.seed] = None
+        return Loan(self, run, step, before) if before else None
 
-    def contents(self, step: PendingStep) -> Contents:
-        package = str(step.definition.identity[0]).partition(".")[0]
-        return Contents(step.given.shared, package, self._outsiders)
+    def contents(self, step: PendingStep, most: int | None = None) -> Contents:
+        return Contents(step.given.shared, step.definition.package, self.outsiders, most)
 
-    async def complaint(self, step: PendingStep, before: Contents) -> ChangedSharedObject | None:
-        """Call this when an attempt has ended, with the `contents` from before it."""
-        while self._execution.in_turn:
+    async def replayed(self, run: RunMachine, step: PendingStep) -> Contents | None:
+        """What the same call is given after a replay up to now, or None if that fails. Finds outsiders too."""
+        execution, length = run.execution, run.execution.length
+        # The last turns may be on their way to the database.
+        while len(turns := await self._committer.read(reads.turns, run.row.pk)) < length:
+            if execution.loop.closed:
+                return None
+        twin = Execution(execution.run_id, execution.program)
+        twin.load(Script(turns[:length]))
+        try:
+            while not twin.replay():
+                await asyncio.sleep(0)
+            if not isinstance(call := twin.pending.get(step.issued.id), PendingStep):
+                return None
+            if len(self.outsiders) + len(self._large_and_own) > _MOST_REMEMBERED:
+                self.outsiders, self._large_and_own = {}, {}
+            same = identical_parts(step.given.shared, call.given.shared, step.definition.package)
+            self.outsiders |= {id(it): it for it in same}
+            return self.contents(call)
+        except Blocked:
+            return None
+        finally:
+            twin.unload()
+
+
+class Loan:
+    """The objects that one attempt shares with its workflow, and what they held before it."""
+
+    def __init__(self, sharing: Sharing, run: RunMachine, step: PendingStep, before: Contents) -> None:
+        self._sharing = sharing
+        self._run = run
+        self._step = step
+        self._before = before
+
+    async def complaint(self) -> ChangedSharedObject | None:
+        sharing, step = self._sharing, self._step
+        while self._run.execution.in_turn:
             await asyncio.sleep(0)
-        after, length = self.contents(step), self._execution.length
-        changes = list(after.changes_since(before))
-        # One replay may show that a large object is an outsider, which spares each later step a walk through it.
-        if not changes and (after.size < _LARGE or self._has_replayed):
+        after = sharing.contents(step)
+        changes = list(after.changes_since(self._before))
+        if not changes or (replayed := await sharing.replayed(self._run, step)) is None:
             return None
-        if (replayed := await self._replayed(step, length)) is None:
-            return None
-        same = {id(it.holder) for it in replayed.values()} | self._outsiders.keys()
-        if len(self._outsiders) > _MOST_REMEMBERED:
-            self._outsiders.clear()
-        outside = [it.holder for it in after.values() if id(it.holder) in same]
-        self._outsiders |= {id(it): it for it in outside[: _MOST_REMEMBERED // 4]}  # The nearest come first.
         for path, key in changes:
             # If replay agrees, the change was made by another task of the workflow.
-            if id(after[path].holder) not in same and not after.agrees(replayed, path, key):
+            if not after.leads_through(path, sharing.outsiders) and not after.agrees(replayed, path, key):
                 return ChangedSharedObject(
                     f"step {step.issued.name} changed {after.describe(path, key)}, of an object that the workflow "
                     "made. A finished step does not run again, so a restart would lose the change. Return the new "
                     "value and let the workflow keep it; or, if this is a service, make it outside the workflow."
                 )
         return None
-
-    async def _replayed(self, step: PendingStep, length: int) -> Contents | None:
-        """The contents of the same call's objects after a replay of `length` turns. None if that fails."""
-        self._has_replayed = True
-        while len(turns := await self._journal()) < length:  # The last turns may be on their way to the database.
-            if self._execution.loop.closed:
-                return None
-        twin = Execution(self._execution.run_id, self._execution.program)
-        twin.load(Script(turns[:length]))
-        try:
-            while not twin.replay():
-                await asyncio.sleep(0)
-            call = twin.pending.get(step.issued.id)
-            return self.contents(call) if isinstance(call, PendingStep) else None
-        except Blocked:
-            return None
-        finally:
-            twin.unload()

@@ -7,7 +7,8 @@ import threading
 import traceback
 
 from ..._replay import stacks
-from ..._replay.execution import Execution, Unloaded
+from ..._replay.execution import Execution
+from ..._replay.unwinding import Unloaded
 
 log = logging.getLogger("kit")
 SECONDS = 10

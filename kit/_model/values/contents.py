@@ -4,20 +4,26 @@ import sys
 from collections import deque
 from collections.abc import Container, Iterator, Sequence
 from enum import Enum
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from types import MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 from .shapes import SCALARS, fields_of
 from .standard import LEAVES
 
-_IMMUTABLE = SCALARS | LEAVES.keys() - {bytearray}
+_IMMUTABLE = (*(SCALARS | LEAVES.keys() - {bytearray}), Enum)
 _CONTAINERS = (dict, list, tuple, deque, set, frozenset, bytearray)
 _ABSENT = object()
+_ORDER = "the order of its keys"
+
+
+class TooLarge(Exception):
+    pass
 
 
 class Place(NamedTuple):
     holder: object
+    parent: str | None
     parts: dict[Any, Any]
     """Each attribute or item: its value if that is immutable, and otherwise its type."""
 
@@ -26,28 +32,40 @@ class Contents(dict[str, Place]):
     """All that can be reached from `roots` through data and the application's objects, by its path.
 
     Objects of libraries, such as clients, are not looked into or counted. Nor are those whose id is in `skipped`.
+    Nothing here uses `isinstance`, which would make a lazy proxy load what it stands for.
     """
 
-    def __init__(self, roots: Sequence[object], package: str, skipped: Container[int]) -> None:
+    def __init__(self, roots: Sequence[Any], package: str, skipped: Container[int], most: int | None) -> None:
         self.size = 0
-        seen, unvisited = set(), [(f"{index}:{type(it).__name__}", it) for index, it in enumerate(roots)]
-        for path, holder in unvisited:
+        seen = set()
+        unvisited: list[tuple[str, str | None, Any]]
+        unvisited = [(f"{index}:{type(it).__name__}", None, it) for index, it in enumerate(roots)]
+        for path, parent, holder in unvisited:
             if id(holder) in seen or id(holder) in skipped or not _can_look_into(holder, package):
                 continue
             seen.add(id(holder))
-            parts = {}
-            for key, part in _parts(holder):
-                if type(part) in _IMMUTABLE or isinstance(part, Enum):
+            self.size += len(holder) if type(holder) in _CONTAINERS else 1
+            if most is not None and self.size > most:
+                raise TooLarge
+            parts: dict[Any, Any] = {}
+            for key, part in _parts(holder).items():
+                if issubclass(type(part), _IMMUTABLE):
                     parts[key] = part
                 elif _can_look_into(part, package):
                     parts[key] = type(part)
-                    unvisited.append((path + _step(holder, key), part))
-            self[path] = Place(holder, parts)
-            self.size += len(parts)
+                    unvisited.append((path + _step(holder, key), path, part))
+            if issubclass(type(holder), dict) and len(holder) > 1:
+                parts[_ORDER] = list(holder)
+            self[path] = Place(holder, parent, parts)
+
+    def leads_through(self, path: str | None, ids: Container[int]) -> bool:
+        while path is not None and id(self[path].holder) not in ids:
+            path = self[path].parent
+        return path is not None
 
     def changes_since(self, before: "Contents") -> Iterator[tuple[str, Any]]:
         """The path of each holder that has changed, with each key at which it has."""
-        for path, (holder, parts) in self.items():
+        for path, (holder, _, parts) in self.items():
             if (earlier := before[path].parts if path in before else {}) != parts:
                 # An attribute that now holds a client, where it held None, is a connection made on first use.
                 gone = [key for key in earlier if key not in parts and not hasattr(holder, str(key))]
@@ -61,37 +79,51 @@ class Contents(dict[str, Place]):
         return path.partition(":")[2] + _step(self[path].holder, key)
 
 
+def identical_parts(ours: Sequence[object], theirs: Sequence[object], package: str) -> Iterator[object]:
+    """The outermost objects that both hold, in the same place."""
+    seen, pairs = set(), list(zip(ours, theirs, strict=False))
+    for one, other in pairs:
+        if id(one) in seen or type(one) is not type(other) or not _can_look_into(one, package):
+            continue
+        seen.add(id(one))
+        if one is other:
+            yield one
+        else:
+            twins = _parts(other)
+            pairs += [(part, twins[key]) for key, part in _parts(one).items() if key in twins]
+
+
 def _step(holder: object, key: Any) -> str:
-    return f"[{key!r}]" if isinstance(holder, _CONTAINERS) else f".{key}"
+    return f"[{key!r}]" if issubclass(type(holder), _CONTAINERS) else f".{key}"
 
 
-def _parts(holder: Any) -> list[tuple[Any, Any]]:
-    if isinstance(holder, dict):
-        return list(holder.items())
-    if isinstance(holder, set | frozenset):
-        return [(member, True) for member in list(holder)]
-    if isinstance(holder, _CONTAINERS):
-        return [(0, bytes(holder))] if isinstance(holder, bytearray) else list(enumerate(list(holder)))
-    kind: type = type(holder)
-    slots = [(name, getattr(holder, name, None)) for name in _slots(kind)]
-    return [*getattr(holder, "__dict__", {}).items(), *slots]
+def _parts(holder: Any) -> dict[Any, Any]:
+    kind: Any = type(holder)
+    if issubclass(kind, dict):
+        return dict(holder)
+    if issubclass(kind, set | frozenset):
+        return dict.fromkeys(list(holder), True)
+    if issubclass(kind, _CONTAINERS):
+        return {0: bytes(holder)} if issubclass(kind, bytearray) else dict(enumerate(list(holder)))
+    parts = getattr(holder, "__dict__", {}) | {name: getattr(holder, name, None) for name in _slots(kind)}
+    return {name: it for name, it in parts.items() if type(getattr(kind, name, None)) is not cached_property}
 
 
 @lru_cache(maxsize=1024)
-def _slots(kind: type) -> list[str]:
+def _slots(kind: Any) -> list[str]:
     members = (item for base in kind.__mro__ for item in vars(base).items())
     return [name for name, it in members if isinstance(it, MemberDescriptorType) and not name.endswith("__")]
 
 
 def _can_look_into(it: object, package: str) -> bool:
-    kind: type = type(it)
-    return isinstance(it, _CONTAINERS) or _is_data_or_the_applications(kind, package)
+    kind: Any = type(it)
+    return issubclass(kind, _CONTAINERS) or _is_data_or_the_applications(kind, package)
 
 
 @lru_cache(maxsize=1024)
-def _is_data_or_the_applications(kind: type, package: str) -> bool:
+def _is_data_or_the_applications(kind: Any, package: str) -> bool:
     top = str(kind.__module__).partition(".")[0]
-    if issubclass(kind, type | ModuleType | Enum):
+    if issubclass(kind, (type, ModuleType, *_IMMUTABLE)):
         return False
     if top == package or fields_of(kind) is not None or kind.__name__ == "SimpleNamespace":
         return True

@@ -20,6 +20,13 @@ class Given(msgspec.Struct, frozen=True, eq=False):
     kwargs: dict[str, Any]
     shared: tuple[Any, ...] = ()
     """The objects among them that the step shares with its caller: a method's `self`, then all that is not data."""
+    is_method_call: bool = False
+
+    def call(self, function: Any) -> Any:
+        """A decorator that is a descriptor, as wrapt's are, learns of the instance only by being bound to it."""
+        if self.is_method_call and hasattr(function, "__get__"):
+            return function.__get__(self.args[0], type(self.args[0]))(*self.args[1:], **self.kwargs)
+        return function(*self.args, **self.kwargs)
 
     def copied(self) -> "Given":
         if not self.kwargs and SCALARS.issuperset(map(type, self.args)):
@@ -29,7 +36,12 @@ class Given(msgspec.Struct, frozen=True, eq=False):
             args, kwargs = copy_data(self.args, copies), copy_data(self.kwargs, copies)
         except RecursionError:
             raise PayloadError("a step's argument is nested too deeply to copy; flatten it") from None
-        return Given(args, kwargs, tuple([it for key, it in copies.items() if key == id(it) and type(it) is not tuple]))
+        return Given(
+            args,
+            kwargs,
+            tuple([it for key, it in copies.items() if key == id(it) and type(it) is not tuple]),
+            self.is_method_call,
+        )
 
 
 def copy_data(value: Any, copies: dict[int, Any]) -> Any:

@@ -1,0 +1,71 @@
+"""Shares the host's loop: visits the runs that have work in turn for a moment, then gives the loop back."""
+
+import asyncio
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+
+from ..base.committer import Committer
+from ..base.environment import Environment
+from .run_machine import RunMachine
+from .watchdog import Watchdog
+
+
+class Scheduler:
+    def __init__(
+        self,
+        visit: Callable[[RunMachine], None],
+        after_slice: Callable[[], None],
+        committer: Committer,
+        environment: Environment,
+    ) -> None:
+        self.ready: OrderedDict[RunMachine, None] = OrderedDict()
+        self.seconds_spent: dict[RunMachine, float] = {}
+        """In each run's code, which is about what a replay of it would take."""
+        self._visit = visit
+        self._after_slice = after_slice
+        self._committer = committer
+        self._environment = environment
+        self._loop = asyncio.get_running_loop()
+        self._watchdog = Watchdog()
+        self._slice_is_due = False
+        self._busy_slices = 0
+
+    def add(self, run: RunMachine) -> None:
+        self.ready[run] = None
+        if not self._slice_is_due:
+            self._slice_is_due = True
+            self._environment.call_for_turns(self._loop, self._run_slice)
+
+    def forget(self, run: RunMachine) -> None:
+        self.ready.pop(run, None)
+        self.seconds_spent.pop(run, None)
+
+    def stop(self) -> None:
+        self._watchdog.stop()
+
+    def _run_slice(self) -> None:
+        ready, spent, clock = self.ready, self.seconds_spent, time.perf_counter()
+        deadline = clock + self._environment.slice_seconds
+        try:
+            while ready and clock < deadline:
+                run, began = ready.popitem(last=False)[0], clock
+                self._watchdog.watch(run.execution)
+                self._visit(run)
+                clock = time.perf_counter()
+                if run.state != "gone":
+                    spent[run] = spent.get(run, 0.0) + clock - began
+        finally:
+            self._watchdog.watch(None)
+            self._slice_is_due = bool(ready)
+        if ready:
+            self._share_the_gil()
+            self._environment.call_for_turns(self._loop, self._run_slice)
+        self._after_slice()
+        self._environment.stir()
+
+    def _share_the_gil(self) -> None:
+        """A loop that never idles frees the GIL too briefly for SQLite's thread to wake and take it."""
+        self._busy_slices += 1
+        if self._busy_slices % 4 == 0 and self._committer.awaits_database:
+            time.sleep(0.000001)

@@ -1,0 +1,71 @@
+"""Limits on how many steps execute at once, and the lines in which the others wait."""
+
+import heapq
+import itertools
+from collections.abc import Iterator
+from typing import Any, Generic, TypeVar
+
+from ..._model.waits import WaitKind
+from ..._store.rows import Lane
+
+T = TypeVar("T")
+
+
+class Slots(Generic[T]):
+    """A slot that comes free goes to the lane that holds fewest, and there to the highest priority.
+
+    With `spare`, a lane that holds under a tenth of the limit may go up to a quarter over it. So one workflow's
+    backlog does not keep another's few steps waiting.
+    """
+
+    def __init__(self, kind: WaitKind, limit: int, spare: bool) -> None:
+        self.kind = kind
+        self._limit = limit
+        self._least_share, self._most = (limit // 10, limit + limit // 4) if spare else (0, limit)
+        self._taken = 0
+        self._held: dict[Lane, int] = {}
+        self._lines: dict[Lane, list[list[Any]]] = {}
+        self._places: dict[T, list[Any]] = {}
+        self._arrivals = itertools.count()
+
+    def take(self, taker: T, lane: Lane, priority: int) -> bool:
+        """Returns False if `taker` has joined the line instead."""
+        if lane not in self._lines and self._has_room_for(lane):
+            self.force(lane)
+            return True
+        place = self._places[taker] = [-priority, next(self._arrivals), taker]
+        heapq.heappush(self._lines.setdefault(lane, []), place)
+        return False
+
+    def force(self, lane: Lane) -> None:
+        self._taken += 1
+        self._held[lane] = self._held.get(lane, 0) + 1
+
+    def leave_line(self, taker: T, lane: Lane) -> None:
+        self._places.pop(taker)[2] = None
+        self._tidy(lane)
+
+    def free(self, lane: Lane) -> None:
+        self._taken -= 1
+        self._held[lane] -= 1
+
+    def hand_out(self) -> Iterator[T]:
+        """Those in line that have now got a slot."""
+        while self._lines:
+            lane = min(self._lines, key=lambda it: (self._held.get(it, 0), self._lines[it][0][:2]))
+            if not self._has_room_for(lane):
+                return
+            taker: T = self._lines[lane][0][2]
+            self.leave_line(taker, lane)
+            self.force(lane)
+            yield taker
+
+    def _has_room_for(self, lane: Lane) -> bool:
+        return self._taken < self._limit or (self._taken < self._most and self._held.get(lane, 0) < self._least_share)
+
+    def _tidy(self, lane: Lane) -> None:
+        line = self._lines[lane]
+        while line and line[0][2] is None:
+            heapq.heappop(line)
+        if not line:
+            del self._lines[lane]
