@@ -149,12 +149,14 @@ async def test_a_run_started_without_its_code_moves_to_its_workflows_queue(open_
 @pytest.mark.parametrize("limit", ["concurrency", "per_key"])
 async def test_limits_hold_across_engines(database, limit):
     running, peaks = set(), []
+    began, may_end = asyncio.Semaphore(0), asyncio.Semaphore(0)
 
     @kit.step
     async def busy() -> None:
         running.add(kit.current().run_id)
         peaks.append(len(running))
-        await asyncio.sleep(0.002)
+        began.release()
+        await may_end.acquire()
         running.remove(kit.current().run_id)
 
     @kit.workflow(queue="q")
@@ -163,8 +165,15 @@ async def test_limits_hold_across_engines(database, limit):
 
     options = {"workflows": [limited], "queues": [kit.RunQueue("q", **{limit: 2})]}
     async with kit.Engine(database, **options) as one, kit.Engine(database, **options) as two:
-        await asyncio.gather(*(engine.run(limited(), queue_key="k") for engine in (one, two) for _ in range(30)))
-    assert (len(peaks), max(peaks)) == (60, 2)
+        starts = (engine.start(limited(), queue_key="k") for engine in (one, two) for _ in range(30))
+        runs = await asyncio.gather(*starts)
+        await began.acquire()
+        for _ in runs[1:]:  # A step ends only once another has joined it, so the queue is always at its limit.
+            await began.acquire()
+            may_end.release()
+        may_end.release()
+        await asyncio.gather(*(run.result() for run in runs))
+    assert peaks == [1] + [2] * 59
 
 
 @pytest.mark.parametrize("options", [{"concurrency": 0}, {"per_key": 1.5}, {"rate": 5}, {"rate": (1, 0)}])
