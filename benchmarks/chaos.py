@@ -3,7 +3,8 @@
     python -m benchmarks.chaos              three workers on one SQLite file
     python -m benchmarks.chaos --postgres   three workers on a throwaway server, which crashes too
 
-The workers are also the clients, so a kill can fall between a commit and its acknowledgement.
+The workers are also the clients, so a kill can fall between a commit and its acknowledgement. Now and then one
+of them starts a backlog of slow runs with large values.
 """
 
 import argparse
@@ -30,12 +31,18 @@ WORKERS = 3
 CUSTOMERS_PER_WORKER = 3
 LEASE = 1.0
 KILLS_PER_FREEZE = 20
+KILLS_PER_BURST = 100
 KILLS_PER_SERVER_CRASH = 50
 SECONDS_TO_FINISH = 120
 
 
+def hide_warnings() -> None:
+    """Retried steps, and lost leases and servers, are expected."""
+    logging.getLogger("kit").setLevel(logging.ERROR)
+
+
 def work(database: str, ledger: Ledger, name: str) -> None:
-    logging.getLogger("kit").setLevel(logging.ERROR)  # Warnings of lost leases and servers are expected.
+    hide_warnings()
     asyncio.run(serve(database, ledger, name))
 
 
@@ -54,7 +61,8 @@ async def serve(database: str, ledger: Ledger, name: str) -> None:
                 break
             except kit.StorageError:  # The server is down.
                 await asyncio.sleep(0.1)
-        await asyncio.gather(*(customer() for _ in range(CUSTOMERS_PER_WORKER)))
+        burst = orders.burst(f"burst-{name}", engine, ledger) if int(name) % KILLS_PER_BURST == 0 else []
+        await asyncio.gather(*burst, *(customer() for _ in range(CUSTOMERS_PER_WORKER)))
 
 
 class Fleet:
@@ -106,6 +114,7 @@ class Fleet:
 def wreak_havoc(database: str, ledger: Ledger, server: Server | None, kills: int) -> Counter[str]:
     dice, fleet = random.Random(), Fleet(database, ledger)
     try:
+        asyncio.run(ledger.shows("agreed to ship", times=orders.BURST))  # So that even a few kills meet a backlog.
         for done in range(1, kills + 1):
             fleet.thaw_if_due()
             time.sleep(dice.uniform(0.02, 0.5))
@@ -139,6 +148,7 @@ def main() -> int:
     parser.add_argument("--postgres", action="store_true")
     parser.add_argument("--kills", type=int, default=500)
     options = parser.parse_args()
+    hide_warnings()
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="kit-chaos-"))
         server = stack.enter_context(Server()) if options.postgres else None
@@ -148,6 +158,7 @@ def main() -> int:
     figures = {
         **events,
         "orders": report.orders,
+        "slow runs with large values": report.shipments,
         "acknowledgements": report.acknowledgements,
         "checkpointed steps": report.steps,
         "steps in flight that ran again": report.rerun_in_flight,

@@ -1,4 +1,4 @@
-"""Several engines take orders through crashes, lost leases and failed commits, and are then audited.
+"""Several engines take orders and a backlog through crashes, lost leases and failed commits, and are then audited.
 
 For many seeds, or to repeat one: python -m tests.simulation.simulate FIRST LAST
 """
@@ -19,7 +19,8 @@ from .world import SimulatedEngine, simulated_world
 ENGINES = 3
 LEASE = 1.0
 EVENTS = 60
-_CHANCES = {"order": 12, "crash": 2, "stop": 1, "cut_off": 2, "bad_disk": 1}
+BURSTS = 2
+_CHANCES = {"order": 12, "voyage": 2, "crash": 2, "stop": 1, "cut_off": 2, "bad_disk": 1}
 
 
 class MemoryLedger(Ledger):
@@ -47,22 +48,34 @@ class Simulation:
         async with asyncio.TaskGroup() as self._tasks:
             for _ in range(ENGINES):
                 await self._open_engine()
-            for event in self._dice.choices(list(_CHANCES), list(_CHANCES.values()), k=EVENTS):
+            events = self._dice.choices(list(_CHANCES), list(_CHANCES.values()), k=EVENTS) + ["burst"] * BURSTS
+            self._dice.shuffle(events)
+            for event in events:
                 self.events[event] += 1
                 await getattr(self, f"_{event}")()
                 await asyncio.sleep(self._dice.expovariate(12))
             self.disk.failure_rate = 0
             await asyncio.wait(self._customers)
-            self.report = await orders.audit(self._any_engine(), self.ledger, patience=30)
+            self.report = await orders.audit(self._any_engine(), self.ledger, patience=90)
             for leave in self._engines.values():
                 leave.set()
 
     async def _order(self):
-        async def customer(order_id, dice):
-            with suppress(kit.StorageError):  # Its engine went away.
-                await orders.place(order_id, self._any_engine, self.ledger, dice)
+        self._serve(orders.place(f"order-{self.events['order']}", self._any_engine, self.ledger, self._new_dice()))
 
-        self._customers.append(self._tasks.create_task(customer(f"order-{self.events['order']}", self._new_dice())))
+    async def _voyage(self):
+        self._serve(orders.ship(orders.by_sea, f"voyage-{self.events['voyage']}", self._any_engine(), self.ledger))
+
+    async def _burst(self):
+        for start in orders.burst(f"burst-{self.events['burst']}", self._any_engine(), self.ledger):
+            self._serve(start)
+
+    def _serve(self, errand):
+        async def customer():
+            with suppress(kit.StorageError):  # Its engine went away.
+                await errand
+
+        self._customers.append(self._tasks.create_task(customer()))
 
     async def _crash(self):
         engine = self._any_engine()

@@ -41,6 +41,9 @@ class Clock(selectors.SelectSelector):
     def time_ns(self):
         return _EPOCH * 10**9 + self.monotonic_ns()
 
+    def sleep(self, seconds):
+        self._now += seconds
+
     def perf_counter(self):
         self._work += 0.0001  # So that a worker's time slices end.
         return self._work

@@ -2,6 +2,8 @@
 
 Clients note each acknowledgement in a ledger. Every execution of a step notes a fresh token and returns it,
 so a result says which executions were checkpointed, and the ledger says which ones happened.
+
+Orders are quick and varied. Shipments are slow and large: they come in a burst that makes a backlog, or alone.
 """
 
 import asyncio
@@ -20,6 +22,14 @@ item = kit.Signal("item", int)
 NO_MORE = -1
 COOLING_OFF = 0.05
 
+BURST = 40
+CARGO_BYTES = 200_000
+HAUL_SECONDS = 0.5
+SAIL_SECONDS = 2.5
+"""Longer than it takes to lose a lease, so that an old owner can come back while the new one is in the step."""
+BACKLOG_TIMEOUT = 3600
+"""Of each run in a burst, in seconds. One engine needs `BURST * HAUL_SECONDS` to work a burst off."""
+
 
 @dataclass
 class Receipt:
@@ -31,12 +41,16 @@ class Receipt:
 
 @kit.step(retry=tenacity.Retrying(stop=tenacity.stop_after_attempt(2), wait=tenacity.wait_fixed(0.02)))
 async def effect(order_id: str, name: str, after: list[str]) -> str:
-    dice, current = kit.resource(random.Random), kit.current()
-    if name == "pay" and current.attempt == 1:
+    if name == "pay" and kit.current().attempt == 1:
         raise ConnectionError("the first attempt always fails")
-    token = f"{dice.getrandbits(64):x}"
-    kit.resource(Ledger).note("effect", order_id, name, token, after, current.idempotency_key)
-    await asyncio.sleep(dice.uniform(0, 0.04))
+    token = _note_effect(order_id, name, after)
+    await asyncio.sleep(kit.resource(random.Random).uniform(0, 0.04))
+    return token
+
+
+def _note_effect(order_id, name, after):
+    token = f"{kit.resource(random.Random).getrandbits(64):x}"
+    kit.resource(Ledger).note("effect", order_id, name, token, after, kit.current().idempotency_key)
     return token
 
 
@@ -70,9 +84,46 @@ async def order(order_id: str) -> Receipt:
     return receipt
 
 
+@dataclass
+class Delivery:
+    token: str
+    cargo: bytes
+
+
+@kit.step(concurrency=1)
+async def haul(shipment_id: str, cargo: bytes) -> Delivery:
+    return await _carry(shipment_id, cargo, HAUL_SECONDS)
+
+
+@kit.step
+async def sail(shipment_id: str, cargo: bytes) -> Delivery:
+    return await _carry(shipment_id, cargo, SAIL_SECONDS)
+
+
+async def _carry(shipment_id, cargo, seconds):
+    token = _note_effect(shipment_id, "carry", [])
+    await asyncio.sleep(seconds)
+    return Delivery(token, cargo[::-1])
+
+
+@kit.workflow
+async def by_road(shipment_id: str, cargo: bytes) -> Delivery:
+    return await haul(shipment_id, cargo)
+
+
+@kit.workflow
+async def by_sea(shipment_id: str, cargo: bytes) -> Delivery:
+    return await sail(shipment_id, cargo)
+
+
+def _cargo_of(shipment_id):
+    """Each shipment has its own, and the audit can make it again, so the ledger need not hold it."""
+    return random.Random(shipment_id).randbytes(CARGO_BYTES)
+
+
 def engine_options(ledger, dice):
     queues = [kit.RunQueue("limited", concurrency=2, per_key=2)]
-    return {"workflows": [order, parcel], "queues": queues, "resources": [ledger, dice]}
+    return {"workflows": [order, parcel, by_road, by_sea], "queues": queues, "resources": [ledger, dice]}
 
 
 async def place(order_id, pick_engine, ledger, dice):
@@ -98,9 +149,21 @@ async def place(order_id, pick_engine, ledger, dice):
         ledger.note("acknowledged", order_id, action)
 
 
+async def ship(workflow, shipment_id, engine, ledger, timeout=None):
+    ledger.note("asked to ship", shipment_id)
+    await engine.start(workflow(shipment_id, _cargo_of(shipment_id)), id=shipment_id, timeout=timeout)
+    ledger.note("agreed to ship", shipment_id)
+
+
+def burst(name, engine, ledger):
+    """The starts that make a backlog, to be awaited together."""
+    return [ship(by_road, f"{name}-{number}", engine, ledger, BACKLOG_TIMEOUT) for number in range(BURST)]
+
+
 @dataclass
 class Audit:
     orders: int = 0
+    shipments: int = 0
     acknowledgements: int = 0
     steps: int = 0
     rerun_in_flight: int = 0
@@ -116,7 +179,7 @@ class Audit:
 
 
 async def audit(engine, ledger, patience):
-    """Finish the orders whose customers died, give them all `patience` seconds to close, and check them."""
+    """Finish the orders whose customers died, give every run `patience` seconds to close, and check them."""
     report = Audit()
     asked, acknowledged = _by_order(ledger, "asked"), _by_order(ledger, "acknowledged")
     runs = {}
@@ -137,6 +200,14 @@ async def audit(engine, ledger, patience):
             await _check(report, runs[order_id], *actions, effects[order_id])
         elif acknowledged[order_id]:
             report.lost.append(f"{order_id}: its start was acknowledged, but it does not exist")
+    agreed = _by_order(ledger, "agreed to ship")
+    report.acknowledgements += len(agreed)
+    for shipment_id in _by_order(ledger, "asked to ship"):
+        try:
+            await _check_shipment(report, await engine.get(shipment_id), effects[shipment_id])
+        except kit.RunNotFound:
+            if shipment_id in agreed:
+                report.lost.append(f"{shipment_id}: its start was acknowledged, but it does not exist")
     return report
 
 
@@ -179,6 +250,18 @@ async def _check(report, run, asked, acknowledged, effects):
     if not receipt.cancelled and receipt.cooled_for < COOLING_OFF:
         report.wrong.append(f"{run.id}: its timer fired after {receipt.cooled_for} seconds")
     _check_effects(report, run.id, receipt.tokens, effects)
+
+
+async def _check_shipment(report, run, effects):
+    report.shipments += 1
+    info = await run.info()
+    if info.status is not kit.Status.COMPLETED:
+        report.wrong.append(f"{run.id}: it is {info.status} ({info.error or info.waiting_on})")
+        return
+    delivery = await run.result()
+    if delivery.cargo[::-1] != _cargo_of(run.id):
+        report.wrong.append(f"{run.id}: its cargo has changed")
+    _check_effects(report, run.id, {"carry": delivery.token}, effects)
 
 
 def _check_effects(report, order_id, checkpointed, effects):
