@@ -1,0 +1,3 @@
+from ..support.fixtures import ledger, spawn
+
+__all__ = ["ledger", "spawn"]
