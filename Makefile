@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-crowded lint bench
+.PHONY: demo test test-crowded mutants lint bench
 
 demo: $(VENV)/core-installed
 	$(BIN)/python examples/crash_and_resume.py
@@ -12,6 +12,9 @@ test: $(VENV)/dev-installed
 
 test-crowded: .venv-crowded/installed
 	.venv-crowded/bin/python -m pytest -n 2 tests/crowded tests/behaviour tests/functions tests/test_docs.py
+
+mutants: $(VENV)/dev-installed
+	$(BIN)/python -m tests.mutants
 
 lint: $(VENV)/dev-installed
 	$(BIN)/ruff check .
