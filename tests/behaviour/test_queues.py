@@ -170,6 +170,7 @@ async def test_limits_hold_across_engines(database, limit):
         await began.acquire()
         for _ in runs[1:]:  # A step ends only once another has joined it, so the queue is always at its limit.
             await began.acquire()
+            assert len(await one.list("running")) == 2  # A third would show here before its step began.
             may_end.release()
         may_end.release()
         await asyncio.gather(*(run.result() for run in runs))
