@@ -34,6 +34,8 @@ KILLS_PER_FREEZE = 20
 KILLS_PER_BURST = 100
 KILLS_PER_SERVER_CRASH = 50
 SECONDS_TO_FINISH = 120
+RUN_TIMEOUT = 3600
+"""The kills go on for minutes and can catch one run again and again, so it may rightly pass a tight timeout."""
 
 
 def hide_warnings() -> None:
@@ -61,7 +63,7 @@ async def serve(database: str, ledger: Ledger, name: str) -> None:
                 break
             except kit.StorageError:  # The server is down.
                 await asyncio.sleep(0.1)
-        burst = orders.burst(f"burst-{name}", engine, ledger) if int(name) % KILLS_PER_BURST == 0 else []
+        burst = orders.burst(f"burst-{name}", engine, ledger, RUN_TIMEOUT) if int(name) % KILLS_PER_BURST == 0 else []
         await asyncio.gather(*burst, *(customer() for _ in range(CUSTOMERS_PER_WORKER)))
 
 

@@ -155,9 +155,9 @@ async def ship(workflow, shipment_id, engine, ledger, timeout=None):
     ledger.note("agreed to ship", shipment_id)
 
 
-def burst(name, engine, ledger):
+def burst(name, engine, ledger, timeout=BACKLOG_TIMEOUT):
     """The starts that make a backlog, to be awaited together."""
-    return [ship(by_road, f"{name}-{number}", engine, ledger, BACKLOG_TIMEOUT) for number in range(BURST)]
+    return [ship(by_road, f"{name}-{number}", engine, ledger, timeout) for number in range(BURST)]
 
 
 @dataclass
