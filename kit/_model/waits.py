@@ -8,7 +8,7 @@ from .times import to_text
 WaitKind: TypeAlias = (
     CallKind
     | Literal["signal", "request", "due", "retry", "more", "nothing"]
-    | Literal["thread", "slot", "concurrency", "overrun"]
+    | Literal["thread", "slot", "concurrency", "overrun", "trial"]
     | Literal["resume", "key", "queue", "delay", "attempt", "engine", "unserved", "text"]
 )
 _PHRASES: dict[WaitKind, str] = {
@@ -33,6 +33,7 @@ _PHRASES: dict[WaitKind, str] = {
     "slot": "room for step {name} (max_steps=)",
     "concurrency": "its turn at step {name} (concurrency=)",
     "overrun": "the thread of step {name}, which has passed its timeout",
+    "trial": "its turn among the runs that were executing in repeated crashes",
     # Its queue, an engine or an operator
     "resume": "resume",
     "key": "earlier runs with the key {name!r} in queue {target!r}",

@@ -9,8 +9,9 @@ import msgspec
 
 from .._model.queues import RunQueue
 from .._model.times import span
+from .._model.waits import Wait
 from . import lifecycle, reads
-from .moves import move
+from .moves import move, set_waits
 from .room import Claimant
 from .rows import Gate, RunRow
 from .schema import STARTS
@@ -202,6 +203,8 @@ def _grant(tx: Transaction, row: RunRow, claimant: Claimant) -> None:
     row.owner, row.wake_at, details.begun = claimant.room.engine, None, True
     row.epoch += 1
     move(tx, row, "claim")
+    if details.crashes and row.awaits_trial:
+        set_waits(tx, row, (Wait("trial"),), stalled_at=tx.now)
 
 
 async def settle(tx: Transaction) -> None:

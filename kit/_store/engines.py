@@ -11,8 +11,6 @@ from .schema import ENGINES
 from .seam import Sql
 from .transaction import Transaction
 
-SUSPECT_AFTER = 2
-"""After this many crashes with no checkpoint between them, a run is tried apart from other suspects."""
 _BLOCK_ALONE_AFTER = 4
 _BLOCK_IN_COMPANY_AFTER = 8
 _REGISTER = ENGINES.upsert()
@@ -92,7 +90,7 @@ async def expire(tx: Transaction, peer: Peer) -> None:
 async def bury(tx: Transaction, engine: int) -> None:
     """Release a dead engine's runs, and count the crash against those that it was executing."""
     owned = await _deregister(tx, engine)
-    executing = [row for row in owned if row.details.stalled_at is None and not awaits_trial(row)]
+    executing = [row for row in owned if row.details.stalled_at is None and not row.awaits_trial]
     for row in owned:
         _release(tx, row)
     on_trial = sum(row.details.on_trial for row in executing)
@@ -108,10 +106,6 @@ async def bury(tx: Transaction, engine: int) -> None:
             lifecycle.block(tx, row, reason, by_code=False)
     for row in owned:
         row.details.on_trial = False
-
-
-def awaits_trial(row: RunRow) -> bool:
-    return row.details.crashes >= SUSPECT_AFTER and not row.details.on_trial
 
 
 async def _deregister(tx: Transaction, engine: int) -> list[RunRow]:

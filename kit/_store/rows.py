@@ -12,6 +12,8 @@ from .schema import RUNS
 Lane: TypeAlias = tuple[str, str]
 """The runs of one queue and workflow, by those two names."""
 COLUMNS = ", ".join(RUNS.columns)
+SUSPECT_AFTER = 2
+"""After this many crashes with no checkpoint between them, a run is tried apart from other suspects."""
 
 
 class Gate:
@@ -83,7 +85,7 @@ class Details(Record):
     last_wait: int = 0
     waits: Waits = ()
     stalled_at: int | None = None
-    """Since when it has had steps to execute, and room for none of them."""
+    """Since when it has had work to do, and no room in its engine to do any."""
     history_size: int = 0
     """In bytes, and a little behind while it executes. Format 1 did not store it, and so has 0."""
     inbox_size: int = 0
@@ -118,6 +120,10 @@ class RunRow(msgspec.Struct, gc=False):
     @property
     def halted(self) -> bool:
         return self.status in HALTED
+
+    @property
+    def awaits_trial(self) -> bool:
+        return self.details.crashes >= SUSPECT_AFTER and not self.details.on_trial
 
     @property
     def size(self) -> int:

@@ -140,6 +140,7 @@ async def advance(change: Advance, check_child: CheckChild, tx: Transaction) -> 
 def _record_survival(tx: Transaction, row: RunRow, change: Advance) -> None:
     if change.on_trial:
         row.details.on_trial = True
+        set_waits(tx, row, ())
     elif change.turns or (change.then is not None and type(change.then) is not GiveBack):
         row.details.crashes, row.details.on_trial = 0, False
     tx.save(row)

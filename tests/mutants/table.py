@@ -110,7 +110,7 @@ MUTANTS = [
     Mutant(
         2,
         "the idempotency key changes with the owner",
-        file="kit/_engine/worker/attempts.py",
+        file="kit/_engine/worker/attempt.py",
         old='f"key/{self.pending.issued.id}"',
         new='f"key/{self.pending.issued.id}/{self._row.epoch}"',
         test=(
@@ -122,9 +122,9 @@ MUTANTS = [
     Mutant(
         3,
         "a step starts before the turn that issued it commits",
-        file="kit/_engine/worker/resident.py",
-        old="self._wants_commit, self._busy = False, True",
-        new="self._wants_commit, self._busy = False, True; crew.approve(); crew.act(may_start=True)",
+        file="kit/_engine/worker/run_machine.py",
+        old="self._in_flight = advance",
+        new="self._in_flight = advance; self.steps.released += self._carried; self._carried = (); self.steps.act()",
         test="tests/guarantees/test_checkpoints.py::test_a_step_waits_for_the_commit_of_the_one_before[sqlite]",
         failure="a step started ahead of its commit",
     ),
@@ -145,7 +145,7 @@ MUTANTS = [
         4,
         "replay does not check its calls",
         file="kit/_replay/execution.py",
-        old="divergence.check(self, turn, self._issued)",
+        old="divergence.check(self, turn, self.output.calls)",
         new="pass",
         test="tests/guarantees/test_replay.py::test_a_run_blocks_if_replay_makes_another_call[another step]",
         failure="the run went on",
@@ -209,9 +209,12 @@ MUTANTS = [
     Mutant(
         5,
         "replay starts a child again",
-        file="kit/_replay/execution.py",
-        old="if self.live:\n            self.effects.append(effect)",
-        new="if not self.loop.is_closed():\n            self.effects.append(effect)",
+        file="kit/_replay/state.py",
+        old="if self.live:\n            self.output.effects.append(effect)",
+        new=(
+            "self.output.effects += self._patches.setdefault(0, [])\n"
+            "        (self.output.effects if self.live else self._patches[0]).append(effect)"
+        ),
         test="tests/guarantees/test_replay.py::test_a_child_starts_once_and_reports_once[sqlite]",
         failure="the child was started again",
     ),
@@ -284,8 +287,8 @@ MUTANTS = [
         7,
         "an engine that stops cancels its runs",
         file="kit/_store/engines.py",
-        old='good order."""\n    await _release(tx, engine)',
-        new=('good order."""\n    for row in await _release(tx, engine):\n        await lifecycle.cancel(tx, row.id)'),
+        old="for row in await _deregister(tx, engine):",
+        new="for row in await _deregister(tx, engine):\n        await lifecycle.cancel(tx, row.id)",
         test="tests/guarantees/test_harmlessness.py::test_an_engine_may_stop_in_the_middle_of_a_step[sqlite]",
         failure="stopping left the run cancelled",
     ),
@@ -309,7 +312,7 @@ MUTANTS = [
         7,
         "unloading a run fails it",
         file="kit/_engine/worker/worker.py",
-        old="if resident.execution.waits_for_thread():",
+        old="if run.execution.waits_for_thread():",
         new="if True:",
         test="tests/behaviour/test_runs.py::test_a_waiting_run_leaves_memory_and_comes_back",
         failure="RunClosed: run .* is failed",

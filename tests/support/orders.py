@@ -27,7 +27,7 @@ CARGO_BYTES = 200_000
 HAUL_SECONDS = 0.5
 SAIL_SECONDS = 2.5
 """Longer than it takes to lose a lease, so that an old owner can come back while the new one is in the step."""
-BACKLOG_TIMEOUT = 3600
+BACKLOG_TIMEOUT = 10
 """Of each run in a burst, in seconds. One engine needs `BURST * HAUL_SECONDS` to work a burst off."""
 
 

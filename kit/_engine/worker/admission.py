@@ -109,7 +109,7 @@ class Admission:
                 continue
             self._crowded.add(lane := run.row.lane)
             if lane not in stalled:
-                stalled[lane] = sum(it.row.details.stalled_at is not None for it in self._lanes[lane])
+                stalled[lane] = sum(map(_is_stalled, self._lanes[lane]))
             stalled[lane] += 1
             stays = stalled[lane] <= _STALLED_IN_A_LANE or self._executor.slots_on_hold
             self._runs.tell(run, run.stall if stays else run.give_back, since)
@@ -120,3 +120,7 @@ class Admission:
 def _is_held_up(run: RunMachine) -> bool:
     """Whether it waits for a slot, or has yet to show that it does not."""
     return not run.steps.are_executing and run.state != "suspect"
+
+
+def _is_stalled(run: RunMachine) -> bool:
+    return run.row.details.stalled_at is not None and run.state != "suspect"

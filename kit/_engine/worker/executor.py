@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 
 import anyio
 
+from ..._model import limits
 from ..._model.records import Done, Retrying
 from ..._replay.calls import PendingStep
 from ..._store.rows import Lane
@@ -162,9 +163,10 @@ class Executor:
 
     def _take_slots(self, ticket: _Ticket) -> bool:
         """Returns whether it has them all."""
-        attempt = ticket.attempt
+        attempt, row = ticket.attempt, ticket.attempt.run.row
+        priority = limits.PRIORITY if row.details.on_trial else row.priority  # Other suspects wait for a trial to end.
         for slots in ticket.needs[ticket.held :]:
-            if not slots.take(ticket, ticket.lane, attempt.run.row.priority):
+            if not slots.take(ticket, ticket.lane, priority):
                 attempt.run.queued(attempt.pending, slots.kind)
                 return False
             ticket.held += 1

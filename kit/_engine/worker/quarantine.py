@@ -5,7 +5,7 @@ from functools import partial
 from typing import Generic, TypeVar
 
 from ..._model.times import SECOND
-from ..._store.engines import SUSPECT_AFTER
+from ..._store.rows import SUSPECT_AFTER
 from ..base.environment import Cancellable, Environment
 
 T = TypeVar("T")

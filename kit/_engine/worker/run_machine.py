@@ -22,7 +22,6 @@ from ..._replay.calls import PendingStep
 from ..._replay.execution import Execution
 from ..._replay.script import Script
 from ..._replay.state import Blocked, Output
-from ..._store.engines import awaits_trial
 from ..._store.rows import Gate, InboxItem, RunRow
 from ..._store.transaction import Changes
 from ..._store.turns import Advance, GiveBack, HeldUp, Park, Renew
@@ -278,7 +277,7 @@ class RunMachine:
         row, steps, inbox = self.row, self.steps, self._agenda.inbox
         if row.halted or self.execution.loop.closed:
             self._drain(now)
-        elif row.details.crashes and awaits_trial(row):
+        elif row.details.crashes and row.awaits_trial:
             self._enter("suspect")
             self.orders.append(AwaitTrial())
         else:
