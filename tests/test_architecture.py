@@ -1,6 +1,7 @@
 """The shape of the package: which layer may import which, and what it exports."""
 
 import ast
+import graphlib
 import importlib.util
 import subprocess
 import sys
@@ -60,6 +61,45 @@ def test_imports_point_one_way(layer):
         if name.partition(".")[0] == "kit" and layer_of(name) not in MAY_IMPORT[layer] | {layer}
     ]
     assert upward == []
+
+
+def module_graph(layer):
+    """For each module of the layer, those of the layer that it imports."""
+    found = {".".join(path.relative_to(ROOT.parent).with_suffix("").parts): (path, tree) for path, tree in modules(layer)}
+    names = {module: set(imports(*source)) for module, source in found.items()}
+    return {it: (names[it] | {name.rpartition(".")[0] for name in names[it]}) & found.keys() for it in found}
+
+
+@pytest.mark.parametrize("layer", MAY_IMPORT)
+def test_no_modules_import_each_other(layer):
+    graph = module_graph(layer)
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)
+
+
+@pytest.mark.parametrize(("part", "others"), [("base", "client worker"), ("client", "worker"), ("worker", "client")])
+def test_the_client_and_the_worker_share_only_their_base(part, others):
+    allowed = {"base", "client", "worker"} - set(others.split())
+    imported = {name for source in modules(f"_engine/{part}") for name in imports(*source)}
+    assert {name.split(".")[2] for name in imported if name.startswith("kit._engine.")} <= allowed
+
+
+def test_the_command_uses_nothing_private_of_the_dashboard():
+    assert not [name for source in modules("_cli") for name in imports(*source) if name.startswith("kit.ui._")]
+
+
+def test_the_machines_have_no_io_and_no_clock():
+    for name in ("run_machine", "step_machine", "agenda", "inbox", "orders", "slots"):
+        tree = ast.parse((path := ROOT / f"_engine/worker/{name}.py").read_bytes())
+        assert not {it.partition(".")[0] for it in imports(path, tree)} & {"asyncio", "anyio", "logging", "os", "time"}
+        assert not any(isinstance(node, ast.Await) for node in ast.walk(tree)), path
+
+
+def test_only_the_table_of_moves_changes_a_stored_status():
+    def assigns_a_status(tree):
+        return any(getattr(it, "attr", "") == "status" and type(it.ctx) is ast.Store for it in ast.walk(tree))
+
+    # rows.py makes a row from its columns.
+    assert [path.name for path, tree in modules(".") if assigns_a_status(tree)] == ["moves.py", "rows.py"]
 
 
 def test_the_replay_core_has_no_io_and_no_clock():

@@ -189,3 +189,28 @@ async def test_lazy_annotations_may_name_what_does_not_exist_yet():
 
     async with Sandbox([flow]) as box:
         assert await box.run(flow(Order(id=1))) == Order(id=2)
+
+
+async def test_a_decorator_that_is_a_descriptor_learns_of_the_instance():
+    class Guard:
+        def __init__(self, function, instance=None):
+            self.function, self.instance = function, instance
+
+        def __get__(self, instance, owner):
+            return Guard(self.function, instance)
+
+        async def __call__(self, *args):
+            return "skipped" if self.instance.dry_run else await self.function(self.instance, *args)
+
+    class Admin:
+        dry_run = True
+
+        @kit.step
+        @Guard
+        async def purge(self, table):
+            return "deleted"
+
+    async def flow():
+        return await Admin().purge("orders")
+
+    assert await flow() == await run_once(flow) == "skipped"

@@ -143,3 +143,28 @@ async def test_a_step_that_is_made_for_each_call_keeps_its_limit_and_is_freed():
             await engine.run(quick())
         gc.collect()
         assert sum(it() is not None for it in made[-10:]) <= 1
+
+
+async def test_the_refusal_of_a_key_cannot_be_swallowed_or_dodged_by_an_opaque_argument():
+    class Payee: ...
+
+    @kit.step
+    async def pay(payee: Payee) -> None:
+        raise OSError(kit.current().idempotency_key)
+
+    @kit.step
+    async def pay_all() -> None:
+        for payee in (Payee(), Payee()):
+            await asyncio.gather(pay(payee), return_exceptions=True)
+
+    with pytest.raises(kit.UsageError, match="Call each from the workflow"):
+        await run_once(calling(pay_all).function)
+
+
+async def test_a_function_may_have_a_parameter_named_cls():
+    @kit.workflow
+    async def enrol(cls: str) -> str:
+        return cls
+
+    async with Sandbox([enrol]) as box:
+        assert await box.run(enrol("3b")) == "3b"

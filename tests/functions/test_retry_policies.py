@@ -121,6 +121,7 @@ class OwnLoop(t.Retrying):
         (t.Retrying(sleep=lambda _: None), "sleep="),
         (t.AsyncRetrying(before_sleep=later), "before_sleep= is async"),
         (t.AsyncRetrying(retry=t.asyncio.retry_if_exception(later)), "retry= is async"),
+        (t.Retrying(retry=t.retry_any(t.retry_never, t.retry_if_exception(later))), "retry= is async"),
         (OwnLoop(), "OwnLoop.__call__"),
         (t.retry(stop=t.stop_never), "tenacity.Retrying"),
     ],
@@ -157,8 +158,8 @@ async def test_a_workflows_policy_sees_its_arguments_and_its_waits():
 
 
 async def test_a_callback_that_changes_the_arguments_is_an_error():
-    step = kit.step(retry=t.Retrying(before_sleep=lambda state: state.kwargs.update(attempt=9)))(failing)
-    async with Sandbox([flow := calling(lambda: step(attempt=1))]) as box:
+    step = kit.step(retry=t.Retrying(before_sleep=lambda state: state.kwargs["attempt"].append(9)))(failing)
+    async with Sandbox([flow := calling(lambda: step(attempt=[1]))]) as box:
         with pytest.raises(kit.UsageError, match="changed the arguments"):
             await box.run(flow())
 

@@ -116,3 +116,83 @@ async def test_the_workflow_may_change_its_object_while_a_step_runs():
         return agent.tokens
 
     assert await outcome(flow) == 5
+
+
+async def test_a_change_is_noticed_however_the_step_ends_or_was_made():
+    class Cart:
+        total = 0
+
+        def add(self) -> None:
+            self.total += 1
+
+        @kit.step
+        async def add_slowly(self) -> None:
+            self.total += 1
+            await kit.sleep(60)
+
+    class Shop:
+        @kit.step
+        async def keep(self, cart: Cart) -> None:
+            self.last = cart
+            cart.add()
+
+    async def cancelled():
+        await asyncio.wait([asyncio.create_task(Cart().add_slowly())], timeout=1)
+
+    async def bound():
+        await kit.step(Cart().add)()
+
+    async def kept_by_a_service(shop=Shop()):  # noqa: B008
+        await shop.keep(Cart())
+
+    for flow in (cancelled, bound, kept_by_a_service):
+        with pytest.raises(kit.Error, match=r"changed Cart\.total"):
+            await run_once(flow)
+
+
+async def test_a_parent_may_handle_its_childs_refusal():
+    @kit.workflow
+    async def child() -> None:
+        await Agent().change("self.tokens += 1")
+
+    @kit.workflow
+    async def parent() -> str:
+        return (await kit.fan_out([child()]))[0].status
+
+    async with Sandbox([parent, child]) as box:
+        assert await box.run(parent()) == "failed"
+
+
+async def test_a_large_service_is_walked_once_and_a_lazy_proxy_never_loaded():
+    looks = []
+
+    class Lazy:
+        @property
+        def __class__(self):
+            raise AssertionError("it was loaded")
+
+    class Row:
+        __slots__ = ("id",)
+
+        def __getattr__(self, name):
+            looks.append(name)
+
+    service = Agent([Row() for _ in range(5000)])
+    service.lock = Lazy()
+
+    async def flow():
+        for _ in range(3):
+            await service.change("self.tokens += 1")
+
+    await run_once(flow)
+    assert (service.tokens, looks) == (3, [])
+
+
+async def test_a_step_that_changes_its_service_and_cancels_itself_runs_once():
+    service = Agent()
+
+    async def flow():
+        await service.change("self.tokens += 1; asyncio.current_task().cancel()")
+
+    await run_once(flow)
+    assert service.tokens == 1

@@ -15,7 +15,7 @@ import anyio
 from ..._authoring.sleeping import release
 from ..._authoring.step_scope import KeyUse, step_scope
 from ..._authoring.steps import Step
-from ..._model.errors import StepTimeout
+from ..._model.errors import ChangedSharedObject, StepTimeout
 from ..._model.records import Done, Retrying, derive
 from ..._model.times import SECOND
 from ..._replay import hooks
@@ -187,6 +187,8 @@ class Attempt:
                 logging.WARNING, "has passed its timeout, but its thread cannot be stopped; a retry waits for it"
             )
             await asyncio.wrap_future(overrun)
+            if loan is not None and not isinstance(error, ChangedSharedObject) and (late := await self._complaint(loan)):
+                raise late  # It is too late to fail the step, so this blocks the run.
 
     async def _call(self, verdict: Verdict) -> tuple[Any, BaseException | None]:
         """What the step's function returned, or what it raised."""

@@ -1,0 +1,1 @@
+"""The state machines on their own: no database, no loop and no clock."""
