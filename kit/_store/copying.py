@@ -6,7 +6,7 @@ from typing import Any
 from .._model.errors import StorageError, UsageError
 from . import engines
 from .schema import RUNS, TABLES, Table
-from .seam import Database, ReadOnly, Rows, Sql
+from .seam import Database, Refused, Rows, Sql
 
 _PAGE_ROWS = 2000
 _PAGE_BYTES = 32 * 1024 * 1024
@@ -38,7 +38,7 @@ async def copy(source: Database, target: Database) -> int:
     await check_stopped()
     try:
         return await target.transact(fill)
-    except ReadOnly as refusal:
+    except Refused as refusal:
         raise StorageError(f"cannot copy to {target.label}: {refusal}") from None
 
 

@@ -20,8 +20,12 @@ class Unavailable(Exception):
     """A fault that may pass, such as a busy or full disk or a lost connection. Nothing was committed."""
 
 
-class ReadOnly(Exception):
-    """A write to a database that was opened for reading only. Reads go on working."""
+class Exhausted(Unavailable):
+    """The database ran out of space, memory or time for this work, so less work may succeed at once."""
+
+
+class Refused(Exception):
+    """The database would not take this write, and the message says why. Nothing was committed."""
 
 
 class Bulk(NamedTuple):
@@ -73,7 +77,7 @@ class Database(Protocol):
     async def close(self) -> None: ...
 
     async def transact(self, work: Work[T]) -> T:
-        """Run `work` atomically and durably. One call at a time."""
+        """Run `work` atomically and durably, or raise `Refused`. One call at a time."""
 
     async def read(self, work: Work[T], snapshot: bool = False) -> T:
         """Run `work`, which only reads. With `snapshot`, all its queries see the same state."""

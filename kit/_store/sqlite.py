@@ -17,7 +17,7 @@ import anyio
 from .._model.errors import StorageError, UsageError
 from . import locks, schema
 from .locations import MEMORY, why_not_a_path
-from .seam import Durability, Unavailable, Work
+from .seam import Durability, Exhausted, Refused, Unavailable, Work
 from .sqlite_sql import Connection, Trip
 
 T = TypeVar("T")
@@ -33,15 +33,9 @@ _OLDEST_SQLITE = (3, 35)
 _LOCK_PATIENCE = 0.25
 _OPEN_PATIENCE = 30
 _WATCH_INTERVAL = 0.03
-_PASSING = {
-    sqlite3.SQLITE_BUSY,
-    sqlite3.SQLITE_CANTOPEN,
-    sqlite3.SQLITE_FULL,
-    sqlite3.SQLITE_IOERR,
-    sqlite3.SQLITE_LOCKED,
-    sqlite3.SQLITE_NOMEM,
-    sqlite3.SQLITE_PROTOCOL,
-}
+_PASSING = {sqlite3.SQLITE_BUSY, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL}
+# SQLite reports a quota, or a limit on the size of files, as an I/O error.
+_EXHAUSTED = {sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_NOMEM}
 _LASTING = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_READONLY}
 
 
@@ -90,7 +84,12 @@ class Sqlite:
                 self._write_lock.close()
 
     async def transact(self, work: Work[T]) -> T:
-        return await self._call(self._writer, partial(self._transact, work))
+        try:
+            return await self._call(self._writer, partial(self._transact, work))
+        except sqlite3.Error as error:
+            if not hasattr(error, "sqlite_errorcode"):  # Python's driver objects to how kit called it.
+                raise
+            raise Refused(str(error)) from None
 
     async def read(self, work: Work[T], snapshot: bool = False) -> T:
         return await self._call(self._reader or self._writer, lambda it: it.run(work, "BEGIN" if snapshot else None))
@@ -148,6 +147,8 @@ class Sqlite:
 
     def _classified(self, error: sqlite3.Error) -> Exception:
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if code in _EXHAUSTED:
+            return Exhausted(str(error))
         if code in _PASSING:
             return Unavailable(str(error))
         lasting = code in _LASTING or str(error).startswith("no such table")

@@ -13,7 +13,7 @@ import msgspec
 
 from ..._model.errors import Error, StorageError
 from ..._store import claims
-from ..._store.seam import Database, Sql, Unavailable, Work
+from ..._store.seam import Database, Exhausted, Refused, Sql, Unavailable, Work
 from ..._store.transaction import Changes, Claimant, Transaction
 from .environment import Environment
 
@@ -23,6 +23,9 @@ log = logging.getLogger("kit")
 
 _WORKERS_BATCH, _CALLERS_BATCH = 128, 64
 """More would be faster, but the results reach the host's loop all at once."""
+_RIDERS_BATCH = 256
+_BATCH_BYTES = 8 * 1024 * 1024
+"""For each queue of jobs. Sharing a sync gains nothing beyond this, and the drivers copy what they write."""
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 1.0
 _WARN_EVERY = 10.0
 
@@ -34,7 +37,15 @@ class Job(msgspec.Struct, eq=False):
     ids: Iterable[str] = ()
     done: Callable[[Any, Changes], None] | None = None
     future: asyncio.Future[Any] | None = None
+    size: int = 0
+    """About how many bytes it writes."""
+    on_fault: Callable[[Exception], None] | None = None
+    """Is called instead of `done` if the work meets a fault in kit. Without it, such a fault fails the engine."""
     failures: int = 0
+
+    @property
+    def wanted(self) -> bool:
+        return self.done is not None or (self.future is not None and not self.future.done())
 
 
 class Committer:
@@ -49,8 +60,13 @@ class Committer:
         # Two queues, so that a burst of starts cannot hold up the runs that are under way.
         self._workers_jobs: deque[Job] = deque()
         self._callers_jobs: deque[Job] = deque()
+        self._riders: deque[Job] = deque()
         self._batch: list[Job] = []
-        self._put_off: dict[Job, asyncio.TimerHandle] = {}
+        # Jobs that the database did not take even alone. They are tried one at a time, and share one timer, so that
+        # however many there are, the other jobs have the database for most of the time.
+        self._put_off: list[Job] = []
+        self._retry_timer: asyncio.TimerHandle | None = None
+        self._retry_is_due = False
         self._reads = 0
         self._wakeup: asyncio.Future[None] | None = None
         self._closed: StorageError | None = None
@@ -69,15 +85,23 @@ class Committer:
         return not (self._workers_jobs or self._callers_jobs or self._batch or self._put_off or self._reads)
 
     def submit(self, job: Job) -> None:
-        (self._workers_jobs if job.future is None else self._callers_jobs).append(job)
-        if self._wakeup is not None and not self._wakeup.done():
-            self._wakeup.set_result(None)
+        self._queue_of(job).append(job)
+        self._wake()
 
-    async def write(self, work: Callable[[Transaction], Awaitable[T]], *ids: str) -> T:
+    def submit_first(self, job: Job) -> None:
+        """Put the job in the next transaction, however long the backlog is."""
+        self._queue_of(job).appendleft(job)
+        self._wake()
+
+    def submit_rider(self, work: Callable[[Transaction], Awaitable[None]]) -> None:
+        """Let work that is not worth a sync ride in a later transaction. If the engine closes first, it is lost."""
+        self._riders.append(Job(work, done=lambda *_: None))
+
+    async def write(self, work: Callable[[Transaction], Awaitable[T]], *ids: str, size: int = 0) -> T:
         """Return once `work` is durable. Waits out passing faults."""
         self.check_open()
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self.submit(Job(work, ids, future=future))
+        self.submit(Job(work, ids, future=future, size=size))
         return await future
 
     async def read(self, work: Callable[Concatenate[Sql, P], Awaitable[T]], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -112,38 +136,58 @@ class Committer:
 
     def close(self, reason: StorageError) -> None:
         self._closed = self._closed or reason
-        for job in (*self._batch, *self._callers_jobs):
+        for job in (*self._batch, *self._callers_jobs, *self._put_off):
             if job.future is not None and not job.future.done():
                 job.future.set_exception(StorageError(f"{reason}; this call may or may not have taken effect"))
-        for timer in self._put_off.values():
-            timer.cancel()
+        if self._retry_timer is not None:
+            self._retry_timer.cancel()
 
     async def run(self) -> None:
         while True:
-            if not self._workers_jobs and not self._callers_jobs:
+            if not (self._workers_jobs or self._callers_jobs or self._retry_is_due):
                 self._environment.stir()
                 self._wakeup = asyncio.get_running_loop().create_future()
                 await self._wakeup
                 self._wakeup = None
-            for queue, most in ((self._workers_jobs, _WORKERS_BATCH), (self._callers_jobs, _CALLERS_BATCH)):
-                while queue and most:
-                    self._batch.append(queue.popleft())
-                    most -= 1
-            await self._commit(self._batch)
-            self._batch = []
+            if self._retry_is_due:
+                await self._retry()
+            if self._workers_jobs or self._callers_jobs:
+                self._take(self._workers_jobs, _WORKERS_BATCH)
+                self._take(self._callers_jobs, _CALLERS_BATCH)
+                self._take(self._riders, _RIDERS_BATCH)
+                await self._commit(self._batch)
+                self._batch = []
+            if self._put_off and self._retry_timer is None:
+                self._plan_retry(_FIRST_PAUSE)
+
+    def _queue_of(self, job: Job) -> deque[Job]:
+        return self._workers_jobs if job.future is None else self._callers_jobs
+
+    def _wake(self) -> None:
+        if self._wakeup is not None and not self._wakeup.done():
+            self._wakeup.set_result(None)
+
+    def _take(self, queue: deque[Job], most: int) -> None:
+        """Move jobs from the head of the queue to the batch. The first is taken whatever its size."""
+        size = 0
+        for taken in range(min(most, len(queue))):
+            size += queue[0].size
+            if taken and size > _BATCH_BYTES:
+                break
+            self._batch.append(queue.popleft())
 
     async def _commit(self, jobs: list[Job]) -> None:
         pause = _FIRST_PAUSE
-        while jobs := [job for job in jobs if job.done or (job.future and not job.future.done())]:
+        while jobs := [job for job in jobs if job.wanted]:
             began = time.perf_counter()
             try:
                 results, changes = await self.database.transact(partial(self._apply, jobs, self.claimant()))
-            except Unavailable as fault:
-                pause = await self._wait_out(fault, pause)
-                continue
             except StorageError:
                 raise
             except Exception as error:
+                if isinstance(error, Unavailable) and not isinstance(error, Exhausted):
+                    pause = await self._wait_out(error, pause)
+                    continue
                 await self._isolate(jobs, error)
                 return
             for job, result in zip(jobs, results, strict=True):
@@ -174,19 +218,54 @@ class Committer:
         if len(jobs) > 1:
             await self._commit(jobs[: len(jobs) // 2])
             await self._commit(jobs[len(jobs) // 2 :])
-            return
-        (job,) = jobs
-        if job.future is None:
-            self._warn(f"{error!r}, writing {', '.join(map(repr, list(job.ids)[:1])) or 'engine state'}")
-            job.failures += 1
-            pause = min(_FIRST_PAUSE * 2 ** min(job.failures, 10), _LONGEST_PAUSE)
-            self._put_off[job] = asyncio.get_running_loop().call_later(pause, self._try_again, job)
-        elif not job.future.done():
-            job.future.set_exception(StorageError(f"{self.database.label} refused the write: {error!r}"))
+        elif jobs[0].wanted:
+            self._handle_failure(jobs[0], error)
 
-    def _try_again(self, job: Job) -> None:
-        del self._put_off[job]
-        self.submit(job)
+    def _handle_failure(self, job: Job, error: Exception) -> None:
+        """A caller waits only for room. A worker's job waits out a refusal too, since that must not harm its run."""
+        if isinstance(error, Exhausted) or (isinstance(error, Refused) and job.future is None):
+            self._warn(f"{error}, writing {next(map(repr, job.ids), 'engine state')}")
+            job.failures += 1
+            self._put_off.append(job)
+        elif job.future is not None:
+            job.future.set_exception(self._for_caller(error))
+        elif job.on_fault is not None:
+            job.on_fault(error)
+        else:
+            raise error
+
+    def _for_caller(self, error: Exception) -> StorageError:
+        if isinstance(error, Refused):
+            return StorageError(f"{self.database.label} refused the write: {error}")
+        failure = StorageError(f"a fault in kit stopped a write to {self.database.label}: {error!r}")
+        failure.__cause__ = error
+        return failure
+
+    def _plan_retry(self, pause: float) -> None:
+        def ring() -> None:
+            self._retry_is_due = True
+            self._wake()
+
+        self._retry_timer = asyncio.get_running_loop().call_later(pause, ring)
+
+    async def _retry(self) -> None:
+        """Try the likeliest of the jobs that were put off. If it goes through, the others may as well."""
+        self._retry_timer, self._retry_is_due = None, False
+        self._put_off = [job for job in self._put_off if job.wanted]
+        if not self._put_off:
+            return
+        job = min(self._put_off, key=lambda it: (it.failures, it.size))
+        began, place = time.monotonic(), self._put_off.index(job)
+        self._batch = [self._put_off.pop(place)]
+        await self._commit(self._batch)
+        self._batch = []
+        if job in self._put_off:
+            self._put_off.insert(place, self._put_off.pop())  # They rejoin their queues in the order they left.
+            pause = min(_FIRST_PAUSE * 2 ** min(sum(it.failures for it in self._put_off), 10), _LONGEST_PAUSE)
+            self._plan_retry(max(pause, 3 * (time.monotonic() - began)))
+        else:
+            while self._put_off:
+                self.submit_first(self._put_off.pop())
 
     async def _wait_out(self, fault: Unavailable, pause: float) -> float:
         if pause >= _LONGEST_PAUSE / 4:

@@ -8,7 +8,7 @@ from typing import Any
 import asyncpg
 
 from ..._model.errors import StorageError
-from ..seam import Durability, Unavailable
+from ..seam import Durability, Exhausted, Unavailable
 from . import poolers
 from .url import Url
 
@@ -22,6 +22,8 @@ PASSING = (
     asyncpg.PostgresSystemError,
     asyncpg.InvalidTransactionStateError,
 )
+_EXHAUSTED = (asyncpg.DiskFullError, asyncpg.OutOfMemoryError, asyncpg.QueryCanceledError)
+"""These are among the passing faults. The last is how `statement_timeout` ends a statement."""
 _LASTING = (
     asyncpg.InvalidAuthorizationSpecificationError,
     asyncpg.InvalidCatalogNameError,
@@ -89,6 +91,8 @@ class Server:
     def translating_errors(self) -> Iterator[None]:
         try:
             yield
+        except _EXHAUSTED as error:
+            raise Exhausted(str(error)) from None
         except PASSING as error:
             raise Unavailable(str(error) or type(error).__name__) from None
         except _LASTING as error:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import asyncpg
 
 from ..._model.errors import StorageError
-from ..seam import ReadOnly, Unavailable, Work
+from ..seam import Refused, Unavailable, Work
 from .server import PASSING, Server, end_predecessor
 from .sql import PostgresSql
 
@@ -66,7 +66,7 @@ class Writer:
 
     async def transact(self, work: Work[T]) -> T:
         if self._why_read_only is not None:
-            raise ReadOnly(self._why_read_only)
+            raise Refused(self._why_read_only)
         for attempt in itertools.count(1):
             try:
                 with self._server.translating_errors():
@@ -75,10 +75,14 @@ class Writer:
                 if attempt < _MOST_CONFLICTS:
                     await asyncio.sleep(random.uniform(0, 0.002 * attempt))
                 elif isinstance(conflict, asyncpg.UniqueViolationError):
-                    raise
+                    raise Refused(conflict.args[0]) from None
                 else:
                     await self._end_stalled_writers()
                     raise Unavailable(f"another transaction is in the way: {conflict}") from None
+            except asyncpg.PostgresError as error:
+                if error.as_dict().get("severity") is None:  # The driver objects to a parameter that kit gave it.
+                    raise
+                raise Refused(error.args[0]) from None  # Its details are left out, since they can quote a whole row.
         raise AssertionError
 
     async def _attempt(self, work: Work[T], attempt: int) -> T:
