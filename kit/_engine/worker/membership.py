@@ -16,6 +16,35 @@ from ..base.committer import Committer, Job
 
 log = logging.getLogger("kit")
 _PEER_INTERVAL = 0.3
+_RENEWALS_PER_LEASE = 5
+_SHORTEST_LAST_CHANCE = 1.5
+"""In seconds. It is longer than the pause that an engine makes before it tries the database again."""
+
+
+class Silence:
+    """How long one peer has gone without renewing, timed on this process's clock so that no shared one is needed.
+
+    While the database is out of reach nobody can renew. So a peer that is late gets a last chance, which runs down
+    only as this engine's own writes go through. One write can use up half of it at most, however long it takes: an
+    outage then leaves the peer time to renew, and a slow engine still comes to the end of it.
+    """
+
+    def __init__(self, lease: float, now: float) -> None:
+        self._last_chance = self._chance_left = max(lease / _RENEWALS_PER_LEASE, _SHORTEST_LAST_CHANCE)
+        self._late_at = now + max(lease - self._last_chance, lease / 2)
+        self._lease_ends_at = now + lease
+        self._wrote_at: float | None = None
+
+    def is_late(self, now: float) -> bool:
+        return now > self._late_at
+
+    def note_own_write(self, now: float) -> None:
+        if self._wrote_at is not None:
+            self._chance_left -= min(now - self._wrote_at, self._last_chance / 2)
+        self._wrote_at = now
+
+    def is_too_long(self, now: float) -> bool:
+        return self._chance_left <= 0 and now > self._lease_ends_at
 
 
 class Membership:
@@ -25,9 +54,8 @@ class Membership:
         self._committer = committer
         self._serves = msgspec.structs.replace(serves, lease=lease)
         self._lease = lease
-        self._deadlines: dict[tuple[int, int], float] = {}
-        """For the latest renewal of each peer, when it runs out on this process's clock."""
-        self._expired: set[int] = set()
+        self._silences: dict[tuple[int, int], Silence] = {}
+        """By the latest renewal of each peer."""
         self._safe_until = 0.0
         self._renewal: asyncio.Event | None = None
         self._on_rejoin: Callable[[], None] = lambda: None
@@ -45,7 +73,7 @@ class Membership:
 
     async def renew_for_ever(self) -> None:
         while True:
-            await asyncio.sleep(self._lease / SECOND / 5)
+            await asyncio.sleep(self._lease / SECOND / _RENEWALS_PER_LEASE)
             await self.renew()
 
     async def renew(self) -> None:
@@ -53,7 +81,7 @@ class Membership:
         if self._renewal is None:
             self._renewal = asyncio.Event()
             work = partial(engines.renew, engine=self.id, serves=self._serves)
-            self._committer.submit(Job(work, done=partial(self._renewed, self._renewal, time.monotonic())))
+            self._committer.submit_first(Job(work, done=partial(self._renewed, self._renewal, time.monotonic())))
         await self._renewal.wait()
 
     async def watch_peers(self, changed: asyncio.Event, on_rejoin: Callable[[], None]) -> None:
@@ -79,25 +107,25 @@ class Membership:
 
     async def _check_peers(self) -> bool:
         """Release the runs of dead and frozen engines. Returns whether this one is still registered."""
-        committer, began = self._committer, time.monotonic()
+        committer = self._committer
         found = await committer.read(engines.peers)
         peers = [peer for peer in found if peer.id != self.id]
         dead = await committer.patiently(partial(committer.database.dead, [peer.id for peer in peers])) if peers else []
         for engine in dead:
             await committer.write(partial(engines.bury, engine=engine))
-        # While the database is out of reach nobody can renew, so a lease counts as lost only if this
-        # engine could write, promptly, a moment before.
-        expired = {peer.id: peer for peer in self._overdue(peers) if peer.id not in dead}
-        for engine in expired.keys() & self._expired:
-            await committer.write(partial(engines.expire, peer=expired[engine]))
-        if expired:
-            await self.renew()
-        self._expired = set(expired) if time.monotonic() - began < _PEER_INTERVAL * 3 else set()
+        await self._expire_frozen([peer for peer in peers if peer.id not in dead])
         self.has_peers = len(peers) > len(dead)
         return len(found) > len(peers)
 
-    def _overdue(self, peers: list[engines.Peer]) -> list[engines.Peer]:
-        """Those that this engine has seen go a whole lease without renewing, which takes no shared clock."""
-        now, known = time.monotonic(), self._deadlines
-        self._deadlines = {it.renewal: known.get(it.renewal, now + it.lease / SECOND) for it in peers}
-        return [it for it in peers if self._deadlines[it.renewal] < now]
+    async def _expire_frozen(self, peers: list[engines.Peer]) -> None:
+        now, known = time.monotonic(), self._silences
+        self._silences = {it.renewal: known.get(it.renewal) or Silence(it.lease / SECOND, now) for it in peers}
+        late = [peer for peer in peers if self._silences[peer.renewal].is_late(now)]
+        if late:
+            await self.renew()  # This shows that the database takes writes.
+        now = time.monotonic()
+        for peer in late:
+            silence = self._silences[peer.renewal]
+            silence.note_own_write(now)
+            if silence.is_too_long(now):
+                await self._committer.write(partial(engines.expire, peer=peer))
