@@ -3,12 +3,11 @@
 from functools import partial
 
 from .._model.times import SECOND
-from .._store import repairs
+from .._store import pruning
 from .._store.transaction import Changes
 from .base.committer import Committer, Job
 from .base.environment import Alarm, Environment
 
-BATCH = 100
 _LONGEST_DELAY = 60 * SECOND
 
 
@@ -30,13 +29,12 @@ class Retention:
 
     def _sweep(self) -> None:
         self._alarm, self._sweeping = None, True
-        work = partial(repairs.prune, closed_by=self._environment.now() - self._keep_for, most=BATCH)
+        work = partial(pruning.prune, closed_by=self._environment.now() - self._keep_for)
         self._committer.submit(Job(work, done=self._swept))
 
-    def _swept(self, result: tuple[int, int | None], _: Changes) -> None:
-        deleted, next_close = result
+    def _swept(self, pruned: pruning.Pruned, _: Changes) -> None:
         self._sweeping = False
-        if deleted == BATCH:
+        if pruned.more:
             self._sweep()
-        elif next_close is not None:
-            self.notice_close(next_close)
+        elif pruned.next_close is not None:
+            self.notice_close(pruned.next_close)

@@ -13,7 +13,6 @@ from .._authoring.workflows import Workflow
 from .._engine.client.info import RunInfo, live_engines, run_infos
 from .._engine.client.run import Run, start_run
 from .._engine.engine import Engine
-from .._engine.retention import BATCH
 from .._model import limits
 from .._model.effects import Invocation, KeyedMessage, StartOptions
 from .._model.errors import PayloadError
@@ -21,7 +20,7 @@ from .._model.records import Message, Status
 from .._model.times import Duration, span, to_datetime
 from .._model.values.codec import json_payload, plain
 from .._model.values.fingerprints import Arguments
-from .._store import lifecycle, reads, repairs
+from .._store import lifecycle, pruning, reads
 from .._store.locations import Location
 from .._store.rows import RunRow
 from .._store.seam import Sql
@@ -129,6 +128,8 @@ async def prune(engine: Engine, older_than: Duration) -> int:
     """Delete the runs that closed over `older_than` ago, as retention would. Returns how many."""
     opened = engine._open("prune")
     closed_by, total = opened.environment.now() - span(older_than, "older_than"), 0
-    while deleted := (await opened.committer.write(partial(repairs.prune, closed_by=closed_by, most=BATCH)))[0]:
-        total += deleted
-    return total
+    while True:
+        pruned = await opened.committer.write(partial(pruning.prune, closed_by=closed_by))
+        total += pruned.deleted
+        if not pruned.more:
+            return total

@@ -8,15 +8,14 @@ from .._model.effects import DEFAULT_QUEUE, Invocation, KeyedMessage, StartOptio
 from .._model.errors import InboxFull, RunClosed, RunExists
 from .._model.records import Cancelled, Created, Done, Ending, Status, Turn, encode
 from .._model.times import NEVER
-from . import reads
+from . import awaiters, keys, reads
 from .rows import Awaiter, Details, Gate, RunRow
-from .schema import ENDINGS, KEYS, PARTS_OF_A_RUN, RUNS
+from .schema import ENDINGS, PARTS_OF_A_RUN, RELEASES, RUNS
 from .transaction import APPEND_TURN, Transaction
 
 _ADD_ENDING = ENDINGS.upsert()
-_ADD_KEY = KEYS.insert()
+_RELEASE = RELEASES.upsert()
 _MOST_ERROR_TEXT = 2000
-_MANY_AWAITERS = 32
 
 
 async def start(
@@ -96,22 +95,15 @@ async def send(tx: Transaction, run_id: str, keyed: KeyedMessage) -> bool:
 
 async def deliver(tx: Transaction, row: RunRow, keyed: KeyedMessage) -> bool:
     """Returns False for a repeated key."""
-    name = key_space(*keyed.message.channel)
-    query = "SELECT 1 FROM kit_keys WHERE run = ? AND name = ? AND key = ?"
-    if keyed.key is not None and await tx.fetch(query, row.pk, name, keyed.key):
+    if await keys.is_repeated(tx, row, keyed):
         return False
     if row.closed_at is not None:
         raise RunClosed(f"run {row.id!r} is {row.status}, so it cannot take {keyed.message.name!r}")
     if row.details.unread >= limits.UNREAD_SIGNALS:
         raise InboxFull(f"run {row.id!r} has {row.details.unread:,} unread signals; let it catch up first")
-    if keyed.key is not None:
-        tx.write(_ADD_KEY, row.pk, name, keyed.key, None)
+    keys.add(tx, row, keyed)
     tx.post(row, keyed.message)
     return True
-
-
-def key_space(name: str, is_request: bool) -> str:
-    return f"{'request' if is_request else 'signal'} {name}"
 
 
 async def cancel(tx: Transaction, run_id: str) -> None:
@@ -149,6 +141,7 @@ async def close(tx: Transaction, row: RunRow, ending: Ending) -> None:
     closing = [(row, ending)]
     for row, ending in closing:  # It grows, since a family can be deeper than the stack.
         _mark_closed(tx, row, ending)
+        release_kept_children(tx, row)
         if row.parent or row.details.awaiters or row.details.schedule:
             await _tell_family(tx, row, ending)
         if row.details.open_children:
@@ -168,9 +161,8 @@ def _mark_closed(tx: Transaction, row: RunRow, ending: Ending) -> None:
 
 async def _tell_family(tx: Transaction, row: RunRow, ending: Ending) -> None:
     await count_child(tx, row, -1)
-    for awaiter, waiting in await _listening(tx, row):
+    for awaiter, waiting in await awaiters.take(tx, row):
         tell(tx, row, waiting, awaiter, ending)
-    row.details.awaiters = ()
     tx.save(row)
     if row.details.schedule is not None:
         query = "UPDATE kit_schedules SET wake_at = ? WHERE name = ? AND wake_at IS NULL"
@@ -187,23 +179,12 @@ def tell(tx: Transaction, closed: RunRow, waiting: RunRow, awaiter: Awaiter, end
             closed.details.sealed_by = f"run {waiting.id!r} has been told of it"
 
 
-async def add_awaiter(tx: Transaction, row: RunRow, awaiter: Awaiter) -> None:
-    count = len(row.details.awaiters)
-    if count >= _MANY_AWAITERS and count.bit_count() == 1:  # A long-lived run outlasts most who join it.
-        row.details.awaiters = tuple(awaiter for awaiter, _ in await _listening(tx, row))
-    row.details.awaiters += (awaiter,)
-    tx.save(row)
-
-
-async def _listening(tx: Transaction, row: RunRow) -> list[tuple[Awaiter, RunRow]]:
-    await tx.prefetch([awaiter.run_id for awaiter in row.details.awaiters])
-    found = [(awaiter, await tx.find(awaiter.run_id)) for awaiter in row.details.awaiters]
-    # A failed run may yet be resumed, and then needs what it waited for.
-    return [
-        (awaiter, run)
-        for awaiter, run in found
-        if run is not None and run.seed == awaiter.seed and (run.closed_at is None or run.status is Status.FAILED)
-    ]
+def release_kept_children(tx: Transaction, parent: RunRow) -> None:
+    """Have `prune` look again at the children that it kept for this run. There may be too many to change here."""
+    if parent.details.keeps_children:
+        parent.details.keeps_children = False
+        tx.write(_RELEASE, parent.id, tx.now)
+        tx.save(parent)
 
 
 async def count_child(tx: Transaction, child: RunRow, change: int) -> None:

@@ -15,6 +15,7 @@ from .seam import Rows, Sql
 T = TypeVar("T")
 _PAGE = 1000
 _LAST = 2**63 - 1
+_ID_OF_RUN = "(SELECT id FROM kit_runs WHERE pk = run)"
 
 
 class Damaged(Error):
@@ -51,8 +52,8 @@ async def run_and_ending(sql: Sql, run_id: str, damaged: list[str] | None = None
     return row, ending
 
 
-async def _columns(sql: Sql, run_id: str, columns: str) -> Sequence[Any]:
-    for found in await sql.fetch(f"SELECT {columns} FROM kit_runs WHERE id = ?", run_id):
+async def _columns(sql: Sql, run_id: str, columns: str, *parameters: Any) -> Sequence[Any]:
+    for found in await sql.fetch(f"SELECT {columns} FROM kit_runs WHERE id = ?", *parameters, run_id):
         return found
     raise RunNotFound(f"there is no run {run_id!r}")
 
@@ -154,8 +155,24 @@ async def queue_loads(sql: Sql, served: list[str]) -> dict[str, tuple[int, int]]
     return {name: (running.get(name, 0), ready.get(name, 0) + held.get(name, 0)) for name in names}
 
 
-async def versions(sql: Sql, ids: list[str]) -> Rows:
-    return await sql.fetch("SELECT id, seed, version FROM kit_runs WHERE id = ANY(?)", ids)
+async def states(sql: Sql, ids: list[str]) -> Rows:
+    return await sql.fetch("SELECT id, seed, version, status, closed_at FROM kit_runs WHERE id = ANY(?)", ids)
+
+
+async def unanswered(sql: Sql, keys: list[str]) -> Rows:
+    """The run's id, the name and the key of each request that has one of these keys and no reply."""
+    condition = "replied_at IS NOT NULL AND replied_at = 0 AND key = ANY(?)"
+    return await sql.fetch(f"SELECT {_ID_OF_RUN}, name, key FROM kit_keys WHERE {condition}", keys)
+
+
+async def latest_news(sql: Sql, after: int, most: int) -> Rows:
+    """Up to `most` each of the latest closes and replies: the time, the run's id, and a reply's name and key."""
+    closes = """SELECT closed_at, id, NULL, NULL FROM kit_runs
+        WHERE closed_at IS NOT NULL AND gate IS NULL AND closed_at > ? ORDER BY closed_at DESC LIMIT ?"""
+    replies = f"""SELECT replied_at, {_ID_OF_RUN}, name, key FROM kit_keys
+        WHERE replied_at IS NOT NULL AND replied_at > ? ORDER BY replied_at DESC LIMIT ?"""
+    query = f"SELECT * FROM ({closes}) AS closes UNION ALL SELECT * FROM ({replies}) AS replies"
+    return await sql.fetch(query, after, most, after, most)
 
 
 async def owned(sql: Sql, engine: int) -> Rows:
@@ -173,8 +190,9 @@ async def feed(sql: Sql, run_id: str, name: str, after: int | None) -> tuple[Run
     return row, await sql.fetch(query, row.pk, name, after, last) if last > after else []
 
 
-async def reply(sql: Sql, run_id: str, name: str, key: str) -> tuple[RunRow, Ending | None]:
-    row = await run(sql, run_id)
-    query = "SELECT reply FROM kit_keys WHERE run = ? AND name = ? AND key = ? AND reply IS NOT NULL"
-    found = await sql.fetch(query, row.pk, name, key)
-    return row, _decoded(decode_ending, found[0][0], "the reply") if found else None
+async def reply(sql: Sql, run_id: str, key: tuple[str, str]) -> tuple[RunRow, bool, Ending | None]:
+    """The run, whether it holds the request, and the reply if there is one."""
+    request = "FROM kit_keys WHERE run = pk AND name = ? AND key = ?"
+    wanted = f"{COLUMNS}, EXISTS (SELECT 1 {request}), (SELECT reply {request})"
+    *columns, held, body = await _columns(sql, run_id, wanted, *key, *key)
+    return from_columns(columns), bool(held), None if body is None else _decoded(decode_ending, body, "the reply")

@@ -20,7 +20,7 @@ from .._model.records import (
     encode,
     standing_turns,
 )
-from . import lifecycle, reads
+from . import awaiters, lifecycle, reads
 from .rows import Awaiter, Details, Gate, InboxItem, RunRow
 from .transaction import APPEND_TURN, Transaction
 
@@ -66,7 +66,7 @@ async def resume_child(tx: Transaction, parent: RunRow, call: str, run_id: str) 
     except (UsageError, reads.Damaged):
         return False
     child.details.told = None
-    await lifecycle.add_awaiter(tx, child, awaiter)
+    await awaiters.add(tx, child, awaiter)
     return True
 
 
@@ -223,24 +223,3 @@ async def delete(tx: Transaction, run_id: str) -> None:
     if row.closed_at is None:
         raise UsageError(f"run {run_id!r} is {row.status}; cancel or terminate it before you delete it")
     await lifecycle.erase(tx, [row])
-
-
-async def prune(tx: Transaction, closed_by: int, most: int) -> tuple[int, int | None]:
-    """Delete up to `most` runs that closed by then. Returns how many, and the next close after that time.
-
-    A run stays while its parent is open, since the parent may signal it or join it by its id, unless the
-    parent has since continued as new.
-    """
-    rows = await tx.select(
-        """closed_at IS NOT NULL AND closed_at <= ? AND NOT EXISTS (
-            SELECT 1 FROM kit_runs AS elder WHERE elder.id = kit_runs.parent AND elder.closed_at IS NULL
-                AND coalesce(elder.queued_at, 0) <= kit_runs.closed_at
-        ) ORDER BY closed_at LIMIT ? FOR UPDATE SKIP LOCKED""",
-        closed_by, most,
-    )  # fmt: skip
-    if rows:
-        await lifecycle.erase(tx, rows)
-    upcoming = await tx.fetch(
-        "SELECT min(closed_at) FROM kit_runs WHERE closed_at IS NOT NULL AND closed_at > ?", closed_by
-    )
-    return len(rows), upcoming[0][0]

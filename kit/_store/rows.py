@@ -19,6 +19,8 @@ class Gate:
     READY: Final = 2
     SLOT: Final = 3
     """Out of the queue, and counted against its key's limit."""
+    KEPT: Final = 4
+    """Closed and due for deletion, but kept for its open parent."""
 
 
 class Awaiter(Record):
@@ -43,6 +45,7 @@ class Details(Record):
     error: str | None = None
     unread: int = 0
     awaiters: tuple[Awaiter, ...] = ()
+    """The first calls that wait for its ending. `more_awaiters` counts the rest, which are in `kit_awaiters`."""
     parent_pk: int | None = None
     policy: ClosePolicy = "terminate"
     open_children: int = 0
@@ -76,6 +79,12 @@ class Details(Record):
     waited: int = 0
     """How long its `retry` policy has made it wait in all, and then before this attempt."""
     last_wait: int = 0
+    more_awaiters: int = 0
+    live_awaiters: int = 0
+    """How many of its awaiters still listened when that was last checked."""
+    replies_swept_at: int = 0
+    keeps_children: bool = False
+    """Some of its children are `Gate.KEPT`."""
 
 
 class RunRow(msgspec.Struct, gc=False):

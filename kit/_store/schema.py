@@ -10,7 +10,16 @@ FORMAT = 2
 
 
 async def _from_format_1(sql: Sql) -> None:
-    """Format 2 adds fields to the records, and their defaults are what format 1 meant."""
+    """Format 2 also adds fields to the records, whose defaults are what format 1 meant."""
+    for column in ("replied_at", "unkeyed"):
+        await sql.fetch(f"ALTER TABLE kit_keys ADD COLUMN {_column(sql, column, KEYS.columns[column])}")
+    await sql.fetch("UPDATE kit_keys SET replied_at = 0 WHERE name LIKE 'request %' AND reply IS NULL")
+    for table in (AWAITERS, RELEASES):
+        await _create_table(sql, table)
+    await sql.fetch("DROP INDEX kit_runs_closed")
+    for index in _INDEXES:
+        if index.split()[1] in ("kit_runs_closed", "kit_runs_kept", "kit_keys_replied", "kit_keys_unkeyed"):
+            await sql.fetch(f"CREATE {index}")
 
 
 MIGRATIONS: dict[int, Callable[[Sql], Coroutine[Any, Any, None]]] = {1: _from_format_1}
@@ -64,15 +73,26 @@ RUNS = _table(
 JOURNAL = _table("kit_journal", "run seq", run="bigint", seq="bigint", turn="bytea")
 ENDINGS = _table("kit_endings", "run", run="bigint", ending="bytea")
 INBOX = _table("kit_inbox", "run seq", run="bigint", seq="bigint", at="bigint", name="text", event="bytea")
-KEYS = _table("kit_keys", "run name key", run="bigint", name="text", key="text", reply="bytea")
+KEYS = _table(
+    "kit_keys",
+    "run name key",
+    run="bigint",
+    name="text",
+    key="text",
+    reply="bytea",
+    replied_at="bigint",
+    unkeyed="bigint",
+)
+AWAITERS = _table("kit_awaiters", "run seq", run="bigint", seq="bigint", run_id="text", seed="text", call_id="text")
 FEEDS = _table(
     "kit_feeds", "run name seq", run="bigint", name="text", seq="bigint", turn="bigint", attempt="bigint", value="bytea"
 )
 STARTS = _table("kit_starts", "queue seq", queue="text", seq="bigint", at="bigint")
 SCHEDULES = _table("kit_schedules", "name", name="text", workflow="text", wake_at="bigint", schedule="bytea")
 ENGINES = _table("kit_engines", "id", id="bigint", expires_at="bigint", serves="bytea")
-PARTS_OF_A_RUN = (JOURNAL, ENDINGS, INBOX, KEYS, FEEDS)
-TABLES = (RUNS, *PARTS_OF_A_RUN, STARTS, SCHEDULES, ENGINES)
+RELEASES = _table("kit_releases", "parent", parent="text", at="bigint")
+PARTS_OF_A_RUN = (JOURNAL, ENDINGS, INBOX, KEYS, AWAITERS, FEEDS)
+TABLES = (RUNS, *PARTS_OF_A_RUN, STARTS, SCHEDULES, ENGINES, RELEASES)
 
 # The numbers are those of `Gate`. A query uses a partial index only if it repeats the condition as written.
 _INDEXES = (
@@ -81,12 +101,15 @@ _INDEXES = (
     "INDEX kit_runs_workflow ON kit_runs (workflow, status, pk)",
     "INDEX kit_runs_parent ON kit_runs (parent, pk) WHERE parent IS NOT NULL",
     "INDEX kit_runs_owner ON kit_runs (owner, queue) WHERE owner IS NOT NULL",
-    "INDEX kit_runs_closed ON kit_runs (closed_at) WHERE closed_at IS NOT NULL",
+    "INDEX kit_runs_closed ON kit_runs (closed_at) WHERE closed_at IS NOT NULL AND gate IS NULL",
+    "INDEX kit_runs_kept ON kit_runs (parent, gate) WHERE gate = 4",
     "INDEX kit_runs_wake ON kit_runs (queue, workflow, wake_at) WHERE wake_at IS NOT NULL",
     "INDEX kit_runs_ready ON kit_runs (queue, workflow, priority DESC, queued_at, pk) WHERE gate = 2",
     "INDEX kit_runs_line ON kit_runs (queue, queue_key, gate DESC, queued_at, pk) "
     "WHERE gate < 3 AND queue_key IS NOT NULL",
     "INDEX kit_runs_slots ON kit_runs (queue, queue_key) WHERE gate = 3",
+    "INDEX kit_keys_replied ON kit_keys (replied_at, key) WHERE replied_at IS NOT NULL",
+    "INDEX kit_keys_unkeyed ON kit_keys (run, unkeyed) WHERE unkeyed = 1",
 )
 _POSTGRES_ONLY = (
     "CREATE SEQUENCE kit_run_pks",
@@ -123,9 +146,17 @@ async def migrate(sql: Sql, label: str) -> None:
 async def _create(sql: Sql) -> None:
     sqlite = sql.dialect == "sqlite"
     for table in TABLES:
-        columns = ", ".join(f"{name} {_SQLITE_TYPES[kind] if sqlite else kind}" for name, kind in table.columns.items())
-        await sql.fetch(f"CREATE TABLE {table.name} ({columns}, PRIMARY KEY ({', '.join(table.key)}))")
+        await _create_table(sql, table)
     for statement in (*(f"CREATE {index}" for index in _INDEXES), *(() if sqlite else _POSTGRES_ONLY)):
         await sql.fetch(statement)
     await sql.fetch("CREATE TABLE kit_format (version bigint NOT NULL)")
     await sql.fetch("INSERT INTO kit_format VALUES (?)", FORMAT)
+
+
+async def _create_table(sql: Sql, table: Table) -> None:
+    columns = ", ".join(_column(sql, name, kind) for name, kind in table.columns.items())
+    await sql.fetch(f"CREATE TABLE {table.name} ({columns}, PRIMARY KEY ({', '.join(table.key)}))")
+
+
+def _column(sql: Sql, name: str, kind: ColumnType) -> str:
+    return f"{name} {_SQLITE_TYPES[kind] if sql.dialect == 'sqlite' else kind}"

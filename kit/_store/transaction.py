@@ -45,6 +45,8 @@ class Changes(msgspec.Struct):
     endings: dict[str, Ending] = {}
     incidents: dict[str, Incident] = {}
     """The exceptions behind those endings, where this process has them."""
+    replies: dict[tuple[str, str, str], Ending] = {}
+    """By the run's id, and the name and the key under which the request is stored."""
     blocked: list[RunRow] = []
     schedule_due: int | None = None
     replaced: list[tuple[str, list[Turn]]] = []

@@ -9,10 +9,10 @@ import msgspec
 from .._model.effects import Abandon, CancelRun, Effect, Invocation, Publish, Reply, ResumeChild, Send, StartChild
 from .._model.errors import Error, RunNotFound
 from .._model.incidents import Incident
-from .._model.records import Done, Ending, Event, Linked, Message, Status, derive, encode
+from .._model.records import Done, Ending, Event, Linked, Message, Status, derive
 from .._model.times import NEVER
 from .._model.values import failures
-from . import lifecycle, reads, repairs
+from . import awaiters, keys, lifecycle, reads, repairs
 from .rows import Awaiter, InboxItem, RunRow
 from .schema import FEEDS, INBOX
 from .transaction import APPEND_TURN, Transaction
@@ -128,10 +128,8 @@ async def _apply(tx: Transaction, row: RunRow, effect: Effect, check_child: Chec
             row.details.feeds = {**row.details.feeds, feed: seq}
             tx.write(_PUBLISH, row.pk, feed, seq, row.details.earlier_turns + turn, attempt, value)
             tx.save(row)
-        case Reply(name, key, ending):
-            query = "UPDATE kit_keys SET reply = ? WHERE run = ? AND name = ? AND key = ? AND reply IS NULL"
-            await tx.fetch(query, encode(ending), row.pk, lifecycle.key_space(name, True), key)
-            tx.save(row)
+        case Reply():
+            await keys.store_reply(tx, row, effect)
         case Abandon(run_id):
             if (child := await tx.find(run_id)) is not None:
                 child.details.policy = "abandon"
@@ -168,7 +166,7 @@ async def _start(tx: Transaction, parent: RunRow, effect: StartChild, check_chil
         tx.post(parent, Linked(effect.call, own))
     awaiter = Awaiter(parent.id, parent.seed, effect.call)
     if ending is None:
-        await lifecycle.add_awaiter(tx, child, awaiter)
+        await awaiters.add(tx, child, awaiter)
     else:
         lifecycle.tell(tx, child, parent, awaiter, ending)
     tx.save(child)
@@ -199,6 +197,7 @@ async def _renew(tx: Transaction, row: RunRow, renew: Renew, length: int) -> Non
         details.not_before = min(tx.now + renew.retry_wait, NEVER)
         for child, ending in await lifecycle.apply_close_policies(tx, row):
             await lifecycle.close(tx, child, ending)
+    lifecycle.release_kept_children(tx, row)
     if tx.keeps_replaced:
         await tx.flush()
         tx.changes.replaced.append((row.id, await reads.turns(tx.sql, row.pk)))

@@ -11,8 +11,8 @@ from kit._store import sqlite_sql
 from ..fixtures import format_1
 from ..fixtures.format_1 import progress, waits, word
 
-# These have a row for each engine or schedule, or just one.
-SMALL_TABLES = {"kit_engines", "kit_schedules", "kit_format"}
+# These have a row for each engine or schedule, or just one. The last is a to-do list that is read from its head.
+SMALL_TABLES = {"kit_engines", "kit_schedules", "kit_format", "kit_releases"}
 
 
 async def operate(database):

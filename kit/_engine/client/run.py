@@ -16,13 +16,15 @@ from ..._model.records import Ending, Message, Status
 from ..._model.times import SECOND, Duration, span
 from ..._model.values import failures
 from ..._model.values.codec import plain
-from ..._store import lifecycle, reads, repairs
+from ..._store import keys, lifecycle, reads, repairs
+from ..._store.keys import Key
 from ..._store.rows import RunRow
 from ..._store.seam import Sql
 from ..._store.transaction import Transaction
 from .client import Client
 from .history import Checkpoint, History
 from .info import RunInfo, run_infos
+from .notifier import Mark
 
 T = TypeVar("T")
 In = TypeVar("In")
@@ -82,7 +84,8 @@ class Run(Generic[R_co]):
     async def send(self, signal: Signal[T], value: T, idempotency_key: str | None = None) -> None: ...
     async def send(self, signal: Signal[Any], value: Any = None, idempotency_key: str | None = None) -> None:
         """Durable once it returns. A key that this signal has had before is dropped, even after the close."""
-        await self._write("run.send()", partial(lifecycle.send, keyed=keyed_message(signal, value, idempotency_key)))
+        keyed = keyed_message(signal, value, idempotency_key)
+        await self._write("run.send()", partial(lifecycle.send, keyed=keyed), len(keyed.message.value))
 
     async def ask(
         self, request: Request[In, T], value: In, timeout: Duration | None = None, idempotency_key: str | None = None
@@ -92,10 +95,8 @@ class Run(Generic[R_co]):
             raise UsageError(f"ask() takes a kit.Request, not {request!r}; send a signal with send()")
         key = self._client.environment.new_seed(None) if idempotency_key is None else idempotency_key
         message = Message(request.name, request.codec.encode(value), request.codec.label, key)
-        keyed = KeyedMessage(message, limits.check_name("an idempotency key", key))
-        await self._write("run.ask()", partial(lifecycle.send, keyed=keyed))
-        reply = partial(self._reply, request.name, key)
-        ending = await (reply() if timeout is None else self._within(timeout, reply))
+        limits.check_name("an idempotency key", key)
+        ending = await self._ask(KeyedMessage(message, idempotency_key), Key.of(request.name, key), timeout)
         if ending.status is not Status.COMPLETED:
             raise failures.error_of(ending, self.id)
         return request.reply_codec.decode(ending.value)  # type: ignore[no-any-return]
@@ -146,15 +147,15 @@ class Run(Generic[R_co]):
         self._client.check_usable(what)
         return await self._client.committer.read(query, self.id)
 
-    async def _write(self, what: str, change: Callable[[Transaction, str], Awaitable[T]]) -> T:
+    async def _write(self, what: str, change: Callable[[Transaction, str], Awaitable[T]], size: int = 0) -> T:
         self._client.check_usable(what)
-        return await self._client.committer.write(lambda tx: change(tx, self.id), self.id)
+        return await self._client.committer.write(lambda tx: change(tx, self.id), self.id, size=size)
 
     async def _ending(self) -> tuple[RunRow, Ending]:
         notifier, tracker = self._client.notifier, self._tracker
         woken = False
         while True:
-            row, ending, mark = tracker.row, tracker.ending, (tracker.changes, tracker.foreign_changes)
+            row, ending, mark = tracker.row, tracker.ending, Mark(tracker.changes, tracker.foreign_changes)
             if ending is not None:  # Since this engine saw it close, another may have resumed or replaced it.
                 trusted = woken or (ending.status is Status.COMPLETED and mark == notifier.mark(tracker))
             else:  # If an open row is out of date, the wait below finds out.
@@ -166,20 +167,35 @@ class Run(Generic[R_co]):
                 return row, ending
             if row.status is Status.BLOCKED:
                 raise RunBlocked(f"run {self.id!r} is blocked: {row.details.error}")
-            await notifier.changed(tracker, row, mark, final_only=True)
+            await notifier.wait(tracker, "result", row, mark)
             woken = True
 
-    async def _reply(self, name: str, key: str) -> Ending:
+    async def _ask(self, keyed: KeyedMessage, key: Key, timeout: Duration | None) -> Ending:
+        mark = self._client.notifier.mark(self._tracker)
+        asked, is_new = await self._write("run.ask()", partial(_post_request, keyed=keyed), len(keyed.message.value))
+        reply = partial(self._reply, keyed, key, asked, mark if is_new else None)
+        try:
+            return await (reply() if timeout is None else self._within(timeout, reply))
+        finally:
+            if keyed.key is None:  # Nobody else knows the key, so nobody can want the reply.
+                self._client.committer.submit_rider(partial(keys.discard, pk=asked.pk, key=key))
+
+    async def _reply(self, keyed: KeyedMessage, key: Key, asked: RunRow, mark: Mark | None) -> Ending:
+        """`mark` is from a time when the request had no reply. It is None if the request was made before."""
+        notifier, row, name = self._client.notifier, asked, keyed.message.name
         while True:
-            mark = self._client.notifier.mark(self._tracker)
-            row, reply = await self._read(
-                "run.ask()", partial(reads.reply, name=lifecycle.key_space(name, True), key=key)
-            )
+            if mark and row.closed_at is None and (reply := await notifier.wait(self._tracker, key, row, mark)):
+                return reply
+            mark = notifier.mark(self._tracker)
+            row, held, reply = await self._read("run.ask()", partial(reads.reply, key=key))
             if reply is not None:
                 return reply
+            if not held and keyed.key is None and (row.pk, row.created_at) == (asked.pk, asked.created_at):
+                raise TimeoutError(f"the reply of run {self.id!r} to {name!r} lay unread for an hour, and is gone")
+            if not held:
+                raise RunClosed(f"run {self.id!r} closed and was started anew before its reply to {name!r} was read")
             if row.closed_at is not None:
                 raise RunClosed(f"run {self.id!r} is {row.status}, and did not answer {name!r}")
-            await self._client.notifier.changed(self._tracker, row, mark)
 
     async def _stream(self, feed: Feed[T], after: int, follow: bool) -> AsyncIterator[FeedEntry[T]]:
         while True:
@@ -191,7 +207,7 @@ class Run(Generic[R_co]):
                 continue
             if not follow or row.closed_at is not None:
                 return
-            await self._client.notifier.changed(self._tracker, row, mark)
+            await self._client.notifier.wait(self._tracker, "change", row, mark)
 
     async def _within(self, timeout: Duration, wait: Callable[[], Awaitable[T]]) -> T:
         seconds = span(timeout, "timeout") / SECOND
@@ -214,11 +230,18 @@ async def start_run(
     seed = client.environment.new_seed(None if id is None else limits.check_name("a run's id", id))
     run = Run(client, id or default_id(invocation.workflow, seed), workflow)  # First, so that it sees the commit.
     trace: dict[str, str] = {}
+    size = sum(map(len, invocation.arguments.values())) + (len(keyed.message.value) if keyed else 0)
     with client.telemetry.starting(invocation.workflow, run.id, trace):
         await client.committer.write(
-            lambda tx: lifecycle.start(tx, run.id, seed, invocation, options, keyed, trace), run.id
+            lambda tx: lifecycle.start(tx, run.id, seed, invocation, options, keyed, trace), run.id, size=size
         )
     return run
+
+
+async def _post_request(tx: Transaction, run_id: str, keyed: KeyedMessage) -> tuple[RunRow, bool]:
+    """The run, and whether the request is new to it."""
+    row = await tx.get(run_id)
+    return row, await lifecycle.deliver(tx, row, keyed)
 
 
 def _checked(feed: Feed[T]) -> Feed[T]:
