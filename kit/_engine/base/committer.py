@@ -41,6 +41,8 @@ class Job(msgspec.Struct, eq=False):
     """About how many bytes it writes."""
     on_fault: Callable[[Exception], None] | None = None
     """Is called instead of `done` if the work meets a fault in kit. Without it, such a fault fails the engine."""
+    urgent: bool = False
+    """It commits before any backlog, and apart from it, so that a slow batch does not slow it further."""
     failures: int = 0
 
     @property
@@ -60,6 +62,7 @@ class Committer:
         # Two queues, so that a burst of starts cannot hold up the runs that are under way.
         self._workers_jobs: deque[Job] = deque()
         self._callers_jobs: deque[Job] = deque()
+        self._urgent_jobs: deque[Job] = deque()
         self._riders: deque[Job] = deque()
         self._batch: list[Job] = []
         # Jobs that the database did not take even alone. They are tried one at a time, and share one timer, so that
@@ -82,26 +85,27 @@ class Committer:
 
     @property
     def idle(self) -> bool:
-        return not (self._workers_jobs or self._callers_jobs or self._batch or self._put_off or self._reads)
+        return not (self._has_jobs or self._batch or self._put_off or self._reads)
+
+    @property
+    def _has_jobs(self) -> bool:
+        return bool(self._workers_jobs or self._callers_jobs or self._urgent_jobs)
 
     def submit(self, job: Job) -> None:
         self._queue_of(job).append(job)
-        self._wake()
-
-    def submit_first(self, job: Job) -> None:
-        """Put the job in the next transaction, however long the backlog is."""
-        self._queue_of(job).appendleft(job)
         self._wake()
 
     def submit_rider(self, work: Callable[[Transaction], Awaitable[None]]) -> None:
         """Let work that is not worth a sync ride in a later transaction. If the engine closes first, it is lost."""
         self._riders.append(Job(work, done=lambda *_: None))
 
-    async def write(self, work: Callable[[Transaction], Awaitable[T]], *ids: str, size: int = 0) -> T:
+    async def write(
+        self, work: Callable[[Transaction], Awaitable[T]], *ids: str, size: int = 0, urgent: bool = False
+    ) -> T:
         """Return once `work` is durable. Waits out passing faults."""
         self.check_open()
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self.submit(Job(work, ids, future=future, size=size))
+        self.submit(Job(work, ids, future=future, size=size, urgent=urgent))
         return await future
 
     async def read(self, work: Callable[Concatenate[Sql, P], Awaitable[T]], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -130,13 +134,13 @@ class Committer:
             raise copy.copy(self._closed)
 
     def withdraw_workers_jobs(self) -> None:
-        for job in (*self._workers_jobs, *self._batch, *self._put_off):
+        for job in (*self._workers_jobs, *self._urgent_jobs, *self._batch, *self._put_off):
             job.done = None
         self._workers_jobs.clear()
 
     def close(self, reason: StorageError) -> None:
         self._closed = self._closed or reason
-        for job in (*self._batch, *self._callers_jobs, *self._put_off):
+        for job in (*self._batch, *self._callers_jobs, *self._urgent_jobs, *self._put_off):
             if job.future is not None and not job.future.done():
                 job.future.set_exception(StorageError(f"{reason}; this call may or may not have taken effect"))
         if self._retry_timer is not None:
@@ -144,23 +148,27 @@ class Committer:
 
     async def run(self) -> None:
         while True:
-            if not (self._workers_jobs or self._callers_jobs or self._retry_is_due):
+            if not (self._has_jobs or self._retry_is_due):
                 self._environment.stir()
                 self._wakeup = asyncio.get_running_loop().create_future()
                 await self._wakeup
                 self._wakeup = None
             if self._retry_is_due:
                 await self._retry()
+            if self._urgent_jobs:
+                self._take(self._urgent_jobs, _WORKERS_BATCH)
+                await self._commit_batch()
             if self._workers_jobs or self._callers_jobs:
                 self._take(self._workers_jobs, _WORKERS_BATCH)
                 self._take(self._callers_jobs, _CALLERS_BATCH)
                 self._take(self._riders, _RIDERS_BATCH)
-                await self._commit(self._batch)
-                self._batch = []
+                await self._commit_batch()
             if self._put_off and self._retry_timer is None:
                 self._plan_retry(_FIRST_PAUSE)
 
     def _queue_of(self, job: Job) -> deque[Job]:
+        if job.urgent:
+            return self._urgent_jobs
         return self._workers_jobs if job.future is None else self._callers_jobs
 
     def _wake(self) -> None:
@@ -175,6 +183,10 @@ class Committer:
             if taken and size > _BATCH_BYTES:
                 break
             self._batch.append(queue.popleft())
+
+    async def _commit_batch(self) -> None:
+        await self._commit(self._batch)
+        self._batch = []
 
     async def _commit(self, jobs: list[Job]) -> None:
         pause = _FIRST_PAUSE
@@ -257,15 +269,15 @@ class Committer:
         job = min(self._put_off, key=lambda it: (it.failures, it.size))
         began, place = time.monotonic(), self._put_off.index(job)
         self._batch = [self._put_off.pop(place)]
-        await self._commit(self._batch)
-        self._batch = []
+        await self._commit_batch()
         if job in self._put_off:
             self._put_off.insert(place, self._put_off.pop())  # They rejoin their queues in the order they left.
             pause = min(_FIRST_PAUSE * 2 ** min(sum(it.failures for it in self._put_off), 10), _LONGEST_PAUSE)
             self._plan_retry(max(pause, 3 * (time.monotonic() - began)))
         else:
-            while self._put_off:
-                self.submit_first(self._put_off.pop())
+            for other in reversed(self._put_off):
+                self._queue_of(other).appendleft(other)
+            self._put_off.clear()
 
     async def _wait_out(self, fault: Unavailable, pause: float) -> float:
         if pause >= _LONGEST_PAUSE / 4:

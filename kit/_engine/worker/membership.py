@@ -81,7 +81,8 @@ class Membership:
         if self._renewal is None:
             self._renewal = asyncio.Event()
             work = partial(engines.renew, engine=self.id, serves=self._serves)
-            self._committer.submit_first(Job(work, done=partial(self._renewed, self._renewal, time.monotonic())))
+            done = partial(self._renewed, self._renewal, time.monotonic())
+            self._committer.submit(Job(work, done=done, urgent=True))
         await self._renewal.wait()
 
     async def watch_peers(self, changed: asyncio.Event, on_rejoin: Callable[[], None]) -> None:
@@ -128,4 +129,4 @@ class Membership:
             silence = self._silences[peer.renewal]
             silence.note_own_write(now)
             if silence.is_too_long(now):
-                await self._committer.write(partial(engines.expire, peer=peer))
+                await self._committer.write(partial(engines.expire, peer=peer), urgent=True)
