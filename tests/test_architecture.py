@@ -65,7 +65,9 @@ def test_imports_point_one_way(layer):
 
 def module_graph(layer):
     """For each module of the layer, those of the layer that it imports."""
-    found = {".".join(path.relative_to(ROOT.parent).with_suffix("").parts): (path, tree) for path, tree in modules(layer)}
+    found = {
+        ".".join(path.relative_to(ROOT.parent).with_suffix("").parts): (path, tree) for path, tree in modules(layer)
+    }
     names = {module: set(imports(*source)) for module, source in found.items()}
     return {it: (names[it] | {name.rpartition(".")[0] for name in names[it]}) & found.keys() for it in found}
 

@@ -25,6 +25,8 @@ class Gate:
     """In line for an engine. A run that an engine had no room for comes back here, though it has been admitted."""
     SLOT: Final = 3
     """Out of the queue, and counted against its key's limit."""
+    KEPT: Final = 4
+    """Closed and due for deletion, but kept for its open parent."""
 
 
 class Awaiter(Record):
@@ -50,6 +52,7 @@ class Details(Record):
     error: str | None = None
     unread: int = 0
     awaiters: tuple[Awaiter, ...] = ()
+    """The first calls that wait for its ending. `more_awaiters` counts the rest, which are in `kit_awaiters`."""
     parent_pk: int | None = None
     policy: ClosePolicy = "terminate"
     open_children: int = 0
@@ -89,6 +92,12 @@ class Details(Record):
     history_size: int = 0
     """In bytes, and a little behind while it executes. Format 1 did not store it, and so has 0."""
     inbox_size: int = 0
+    more_awaiters: int = 0
+    live_awaiters: int = 0
+    """How many of its awaiters still listened when that was last checked."""
+    replies_swept_at: int = 0
+    keeps_children: bool = False
+    """Some of its children are `Gate.KEPT`."""
 
 
 class RunRow(msgspec.Struct, gc=False):

@@ -34,7 +34,9 @@ class Driver:
         self.row = RunRow(1, "id", "order", "default", None, 0, None, NOW, Status.RUNNING, "seed", 1, ENGINE, 1)
         self.row.details, self.journal = details, [Turn(NOW, Created("order", {}, "seed"))]
         self.run = RunMachine(self.row, ENGINE, kit.Engine(":memory:", [order])._settings, None)
-        self.claimed = self.tell("changed", self.row, Changes(NOW, first_turns={} if journal else {"seed": self.journal[0]}))
+        self.claimed = self.tell(
+            "changed", self.row, Changes(NOW, first_turns={} if journal else {"seed": self.journal[0]})
+        )
 
     def tell(self, input, *args, now=NOW):
         """The orders that follow, by their type."""

@@ -187,7 +187,11 @@ class Attempt:
                 logging.WARNING, "has passed its timeout, but its thread cannot be stopped; a retry waits for it"
             )
             await asyncio.wrap_future(overrun)
-            if loan is not None and not isinstance(error, ChangedSharedObject) and (late := await self._complaint(loan)):
+            if (
+                loan is not None
+                and not isinstance(error, ChangedSharedObject)
+                and (late := await self._complaint(loan))
+            ):
                 raise late  # It is too late to fail the step, so this blocks the run.
 
     async def _call(self, verdict: Verdict) -> tuple[Any, BaseException | None]:

@@ -38,12 +38,12 @@ RunState: TypeAlias = Literal[
 RUN_MOVES: dict[RunState, tuple[RunState, ...]] = {
     "parked": ("suspect", "loading", "replaying", "turning", "committing", "gone"),
     "suspect": ("committing", "gone"),
-    "loading": ("loading", "replaying", "turning", "committing", "draining", "gone"),
+    "loading": ("replaying", "turning", "committing", "draining", "gone"),
     "replaying": ("turning", "committing", "draining", "gone"),
     "turning": ("loading", "committing", "working", "draining", "gone"),
-    "committing": ("parked", "suspect", "loading", "replaying", "turning", "committing", "working", "draining", "gone"),
+    "committing": ("parked", "suspect", "loading", "replaying", "turning", "working", "draining", "gone"),
     "working": ("loading", "turning", "committing", "draining", "gone"),
-    "draining": ("loading", "replaying", "turning", "committing", "working", "gone"),
+    "draining": ("loading", "replaying", "turning", "committing", "gone"),
     "gone": (),
 }
 _OUTCOMES = (Done, Retrying)

@@ -258,8 +258,9 @@ class Worker:
             self._dispatcher.dispatch()
 
     def _commit(self, run: RunMachine, order: orders.Commit) -> None:
-        work = partial(turns.advance, order.advance, self._settings.check_start)
-        self._committer.submit(Job(work, order.advance.touches(), partial(self.tell, run, run.committed)))
+        advance, done = order.advance, partial(self.tell, run, run.committed)
+        work, size = partial(turns.advance, advance, self._settings.check_start), sum(map(len, advance.turns))
+        self._committer.submit(Job(work, advance.touches(), done, size=size, on_fault=partial(self.give_up, run)))
 
     def _start(self, run: RunMachine, order: orders.Start) -> None:
         self.executor.start(order.step)
