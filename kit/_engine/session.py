@@ -5,6 +5,7 @@ import contextvars
 import logging
 import math
 import os
+import sys
 import time
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
@@ -21,7 +22,7 @@ from .._store.transaction import Changes, Transaction
 from .base.committer import Committer
 from .base.environment import Environment, RunningStep
 from .base.settings import Settings
-from .base.telemetry import choose_telemetry, log_outcomes
+from .base.telemetry import Telemetry, log_outcomes
 from .client.client import Client
 from .retention import Retention
 from .termination import delaying_sigterm
@@ -39,7 +40,7 @@ class Session:
         self.settings = settings
         self.database = database
         self.environment = environment
-        self.telemetry = choose_telemetry()
+        self.telemetry = _choose_telemetry()
         self.committer = Committer(database, environment, self._committed)
         self.client = Client(settings, self.committer, environment, self.telemetry)
         self.worker: Worker | None = None
@@ -216,6 +217,15 @@ class Session:
             self.telemetry.backlog(await self.committer.read(reads.pending))
             await self._changed.wait()
             await asyncio.sleep(1)
+
+
+def _choose_telemetry() -> Telemetry:
+    # An application that has not imported OpenTelemetry has no use for it, and need not pay for the import.
+    if "opentelemetry.trace" not in sys.modules and "opentelemetry.metrics" not in sys.modules:
+        return Telemetry()
+    from .base.otel import OpenTelemetry
+
+    return OpenTelemetry()
 
 
 async def _until(condition: Callable[[], bool], seconds: float) -> None:

@@ -81,6 +81,8 @@ class Advance(msgspec.Struct, gc=False):
     block: str | None = None
     on_trial: bool = False
     held_up: HeldUp | None = None
+    size: int = 0
+    """Of the `turns`, in bytes."""
     growth: int = 0
     """Bytes to add to the size of its history."""
     then: Park | Close | Renew | None = None

@@ -170,7 +170,7 @@ async def test_a_step_that_waits_for_another_run_does_not_keep_it_from_a_slot(co
 async def test_crashes_are_not_blamed_on_runs_that_wait_for_a_slot():
     async with Sandbox([job], resources=[gauge := Gauge()], max_steps=4) as box:
         await start_many(box, job, 30)
-        for _ in range(2):
+        for _ in range(3):  # The first may catch other runs than the rest do.
             await box.crash()
             await box.advance(1)
         assert sum("repeated crashes" in (it.waiting_on or "") for it in await box.engine.list()) == 3

@@ -13,7 +13,7 @@ PAGE = (ROOT / "docs/architecture.md").read_text("utf-8")
 
 def diagram(title):
     lines = re.search(rf"```text\n{title}\n(.*?)```", PAGE, re.DOTALL)[1].splitlines()
-    return {tuple(map(str.strip, line.split("->")))[0]: line.split("->")[1].strip().split(" | ") for line in lines}
+    return {state.strip(): to.split(" | ") for state, to in (line.split(" -> ") for line in lines)}
 
 
 def test_a_run_in_memory():

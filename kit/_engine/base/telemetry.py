@@ -1,7 +1,6 @@
 """What the engine reports. Logging is always on; OpenTelemetry joins in if the application has imported it."""
 
 import logging
-import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import Context
@@ -31,15 +30,6 @@ class Telemetry:
 
     def backlog(self, pending: int) -> None:
         pass
-
-
-def choose_telemetry() -> Telemetry:
-    # An application that has not imported OpenTelemetry has no use for it, and need not pay for the import.
-    if "opentelemetry.trace" not in sys.modules and "opentelemetry.metrics" not in sys.modules:
-        return Telemetry()
-    from .otel import OpenTelemetry
-
-    return OpenTelemetry()
 
 
 def log_outcomes(changes: Changes, is_awaited: Callable[[str], bool]) -> None:

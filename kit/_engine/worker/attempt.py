@@ -43,7 +43,7 @@ class Host(Protocol):
     process_is_exiting: bool
 
     def is_being_cancelled(self) -> bool: ...
-    def ended(self, attempt: "Attempt", outcome: Done | Retrying, thread_goes_on: bool) -> None: ...
+    def ended(self, attempt: "Attempt", outcome: Done | Retrying, thread_goes_on: bool, now: int) -> None: ...
     def exited(self, attempt: "Attempt") -> None: ...
     def faulted(self, attempt: "Attempt", error: BaseException) -> None: ...
     def published(self, attempt: "Attempt", feed: str, value: bytes) -> None: ...
@@ -55,6 +55,11 @@ class Attempt:
 
     The two differ for a thread that has passed its timeout: it cannot be stopped, and keeps its slots.
     """
+
+    __slots__ = (
+        "_host", "_row", "_stopping", "_thread", "function", "interruption", "is_async", "key_use", "number",
+        "pending", "phase", "resources", "run", "run_id", "sleepers", "step", "task",
+    )  # fmt: skip
 
     def __init__(self, host: Host, run: RunMachine, pending: PendingStep) -> None:
         self.run = run
@@ -166,7 +171,7 @@ class Attempt:
         if host.lease.lapsed:  # If the run has moved meanwhile, renewing abandons this attempt.
             await host.lease.renew()
         loan = await host.sharing.lend(self.run, pending) if pending.given.shared else None
-        verdict = Verdict(pending, self.run_id, self.now())
+        verdict = Verdict(pending, self.run_id, host.environment.now())
         value, error = (None, asyncio.CancelledError()) if self.interruption else await self._call(verdict)
         self.phase = "returned"
         if self.key_use is not None:
@@ -175,13 +180,14 @@ class Attempt:
             error = await self._complaint(loan) or error
         if self.interruption == "abandon":
             return
+        now = host.environment.now()
         if self._stopping and isinstance(error, asyncio.CancelledError):
             outcome: Done | Retrying = verdict.stopped()
         else:
-            outcome = verdict.of(value, error, self.now(), may_retry=not self._stopping)
+            outcome = verdict.of(value, error, now, not self._stopping)
         overrun = self._thread if self._thread is not None and self.interruption and not self._thread.cancel() else None
         self.phase = "ended"
-        host.ended(self, outcome, overrun is not None)
+        host.ended(self, outcome, overrun is not None, now)
         if overrun is not None:
             verdict.log(
                 logging.WARNING, "has passed its timeout, but its thread cannot be stopped; a retry waits for it"
@@ -199,7 +205,8 @@ class Attempt:
         host, timeout, given = self._host, self.step.timeout, verdict.given
         timer = None if timeout is None else host.environment.call_later(timeout, partial(self._interrupt, "timeout"))
         try:
-            verdict.begin()
+            if self.step.retry is not None:
+                verdict.begin(self.step.retry)
             host.environment.attempt_begins(self.step, given)
             with host.telemetry.step(self._row, self.step.name, self.number):
                 self.phase = "awaiting"

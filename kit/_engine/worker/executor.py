@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 import anyio
+import msgspec
 
 from ..._model import limits
 from ..._model.records import Done, Retrying
@@ -29,16 +30,13 @@ class Runs(Protocol):
     def give_up(self, run: RunMachine, error: BaseException) -> None: ...
 
 
-class _Ticket:
+class _Ticket(msgspec.Struct, eq=False):
     """An attempt, and the slots that it needs in order. It holds the first `held`, and may be in line for the next."""
 
-    __slots__ = ("attempt", "held", "lane", "needs")
-
-    def __init__(self, attempt: Attempt, lane: Lane, needs: "list[Slots[_Ticket]]") -> None:
-        self.attempt = attempt
-        self.lane = lane
-        self.needs = needs
-        self.held = 0
+    attempt: Attempt
+    lane: Lane
+    needs: "list[Slots[_Ticket]]"
+    held: int = 0
 
 
 class Executor:
@@ -99,7 +97,7 @@ class Executor:
     def abandon(self, step: PendingStep) -> None:
         if (ticket := self._tickets.pop(step, None)) is None:
             return
-        if ticket.attempt in self.started:
+        if ticket.attempt.phase != "new" or ticket.attempt in self.started:
             ticket.attempt.abandon()
             return
         if ticket.held < len(ticket.needs):
@@ -113,17 +111,16 @@ class Executor:
 
     # From attempts
 
-    def ended(self, attempt: Attempt, outcome: Done | Retrying, thread_goes_on: bool) -> None:
+    def ended(self, attempt: Attempt, outcome: Done | Retrying, thread_goes_on: bool, now: int) -> None:
         if not thread_goes_on:
             del self._tickets[attempt.pending]
-        self._runs.tell(attempt.run, attempt.run.outcome, attempt.pending, outcome, thread_goes_on, attempt.now())
+        self._runs.tell(attempt.run, attempt.run.outcome, attempt.pending, outcome, thread_goes_on, now)
 
     def exited(self, attempt: Attempt) -> None:
         ticket = self.started.pop(attempt)
-        if self._tickets.get(attempt.pending) is ticket:
+        if attempt.interruption == "timeout" and self._tickets.get(attempt.pending) is ticket:
             del self._tickets[attempt.pending]
-            if attempt.interruption == "timeout":
-                self._runs.tell(attempt.run, attempt.run.thread_ended, attempt.pending)
+            self._runs.tell(attempt.run, attempt.run.thread_ended, attempt.pending)
         self._free_slots(ticket)
         self.environment.stir()
 
@@ -145,7 +142,8 @@ class Executor:
         self.slots_on_hold += holds
         if ticket is not None and lends:
             ticket.held -= 1
-            self._free(self._async_steps, ticket.lane)
+            self._async_steps.free(ticket.lane)
+            self._hand_out(self._async_steps)
         try:
             yield
         finally:
@@ -174,11 +172,12 @@ class Executor:
 
     def _free_slots(self, ticket: _Ticket) -> None:
         held, ticket.held = ticket.needs[: ticket.held], 0
-        for slots in reversed(held):
-            self._free(slots, ticket.lane)
+        for slots in held:
+            slots.free(ticket.lane)
+            if slots.lines:
+                self._hand_out(slots)
 
-    def _free(self, slots: Slots[_Ticket], lane: Lane) -> None:
-        slots.free(lane)
+    def _hand_out(self, slots: Slots[_Ticket]) -> None:
         for ticket in () if self.closed else slots.hand_out():
             ticket.held += 1
             if self._take_slots(ticket):

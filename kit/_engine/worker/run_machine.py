@@ -10,7 +10,9 @@ up, and what stays parked here is a cache that spares the next claim a replay. I
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, TypeAlias
+
+import msgspec
 
 from ..._model.effects import Publish, Reply
 from ..._model.errors import PayloadError
@@ -52,7 +54,7 @@ _TURNS_PER_COMMIT = 256
 _GROWTH_WORTH_STORING = 64 * 1024
 
 
-class _Claim(NamedTuple):
+class _Claim(msgspec.Struct, frozen=True, gc=False):
     """The run as it was when this engine claimed it. Only the epoch is kept once it has caught up with that."""
 
     epoch: int
@@ -62,6 +64,12 @@ class _Claim(NamedTuple):
 
 class RunMachine:
     """The worker calls `visit` for as long as the state is replaying or turning, and carries out the `orders`."""
+
+    __slots__ = (
+        "_advance", "_agenda", "_alarm_at", "_carried", "_claim", "_delivering", "_engine", "_growth", "_in_flight",
+        "_journal", "_on_intrusion", "_published", "_seed", "_seen_at", "_settings", "_wants_sync", "execution",
+        "orders", "row", "state", "steps",
+    )  # fmt: skip
 
     def __init__(self, row: RunRow, engine: int, settings: Settings, on_intrusion: Callable[[], None] | None) -> None:
         self.state: RunState = "parked"
@@ -195,7 +203,8 @@ class RunMachine:
 
     def _unload(self) -> None:
         self.steps.abandon_all()
-        self._set_alarm(None)
+        if self._alarm_at is not None:
+            self._set_alarm(None)
         self.execution.unload()
 
     # News from the worker
@@ -252,7 +261,7 @@ class RunMachine:
             self.stall(since)
             return
         timer, waits = self.execution.timers.earliest(), tuple(self.steps.waits_for_slots())
-        wake_at = _earliest(None if timer is None else timer.due, self.steps.next_retry())
+        wake_at = _earliest(NEVER if timer is None else timer.due, self.steps.next_retry())
         self.steps.withdraw_all()
         self._next_advance().then = GiveBack(wake_at, waits, self._agenda.inbox.seen, since, is_untouched)
         self._commit()
@@ -281,10 +290,11 @@ class RunMachine:
             self._enter("suspect")
             self.orders.append(AwaitTrial())
         else:
-            if steps.counts["reserved"] and row.details.stalled_at is None:
+            if steps.reserved and row.details.stalled_at is None:
                 self._journal = "current"
                 steps.start_reserved()
-            self._act_on_steps(now)
+            if steps.released:
+                self._act_on_steps(now)
             if self._journal == "unread" or inbox.seen < row.inbox_seq:
                 self._enter("loading")
                 first_turn = self.execution.length if self._journal == "unread" else None
@@ -296,16 +306,15 @@ class RunMachine:
 
     def _can_rest(self, now: int) -> bool:
         steps = self.steps
-        if steps.released or steps.asked or steps.counts["reserved"] or not steps.need_an_owner:
+        if steps.released or steps.asked or steps.reserved or not steps.need_an_owner:
             return False
         if self._alarm_at is not None and self._alarm_at <= now:
             return False
         return not (self._wants_sync or self._agenda.has_input() or self._held_up())
 
     def _act_on_steps(self, now: int) -> None:
-        if self.steps.released:
-            for outcome in self.steps.act():
-                self._agenda.outcomes.append(InboxItem(0, now, outcome))
+        for outcome in self.steps.act():
+            self._agenda.outcomes.append(InboxItem(0, now, outcome))
 
     # Taking turns
 
@@ -331,13 +340,14 @@ class RunMachine:
         elif self.steps.released:
             self._act_on_steps(now)
         elif execution.ending is not None or (item := self._next_event(now)) is None:
-            self._finish(now)
+            self._finish(self._next_advance(), now)
         else:
             self._delivering = item
             if execution.length >= self._settings.history_limit // 10:
                 self._check_history_length()
             if (event := screened(item.event, execution)) is None:
-                self._consume(item)
+                advance, self._delivering = self._next_advance(), None
+                advance.consumed = [*advance.consumed, *([item] if item.seq else [])]
                 return
             if isinstance(event, _OUTCOMES) and type(step := execution.pending[event.call]) is PendingStep:
                 self.steps.take_outcome(step, event)
@@ -367,8 +377,10 @@ class RunMachine:
             advance.first_seq = self.execution.seq
         turn.seen = self._agenda.inbox.seen
         advance.turns.append(body := encode(turn))
-        self._growth += len(body)
-        self._consume(self._delivering)
+        advance.size += len(body)
+        if self._delivering.seq:
+            advance.consumed = [*advance.consumed, self._delivering]
+        self._delivering = None
         self.steps.ask(output.steps)
         if output.awaited:
             self._agenda.inbox.offer(output.awaited)
@@ -381,22 +393,16 @@ class RunMachine:
         if (
             turn.ended
             or len(advance.turns) >= _TURNS_PER_COMMIT
-            or not (self._agenda.has_input() or self._is_catching_up())
+            or not (self._agenda.has_input() or (self._claim.at and self._is_catching_up()))
         ):
-            self._finish(now)
+            self._finish(advance, now)
 
     def _is_catching_up(self) -> bool:
-        """Whether an event is left from before the claim. Once none is, that is not looked into again."""
+        """Whether an event is left from before the claim. Once none is, `at` is cleared, so nobody asks again."""
         claim = self._claim
-        if claim.at and not self._agenda.has_older_than(claim.inbox_seq, claim.at, self.row.details):
+        if not self._agenda.has_older_than(claim.inbox_seq, claim.at, self.row.details):
             claim = self._claim = _Claim(claim.epoch, 0, 0)
         return claim.at > 0
-
-    def _consume(self, item: InboxItem) -> None:
-        self._delivering = None
-        if item.seq:
-            advance = self._next_advance()
-            advance.consumed = [*advance.consumed, item]
 
     def _report(self, aside: SetAside, advance: Advance) -> None:
         self.orders.append(Log(f"set a message aside: {aside.reason}"))
@@ -411,23 +417,25 @@ class RunMachine:
             self._advance = Advance(self.row.id, self._seed, self._claim.epoch)
         return self._advance
 
-    def _finish(self, now: int) -> None:
+    def _finish(self, advance: Advance, now: int) -> None:
         """End a round of turns: close the run, park it, or release the steps that it has asked for."""
-        advance, agenda, steps, details = self._next_advance(), self._agenda, self.steps, self.row.details
+        agenda, steps, details = self._agenda, self.steps, self.row.details
         if self.execution.ending is not None:
             advance.then, retried = conclusion(self.execution, self._settings, self.row, agenda.deadline(details), now)
             if retried is not None:
                 self.orders.append(Log(f"failed in attempt {details.attempt}, and will be tried again", retried))
             self._commit()
             return
-        if not self._is_catching_up():
+        if not self._claim.at or not self._is_catching_up():
             self._carried = steps.take_asked(now)
-        wake_at = _earliest(agenda.next_timer(details)[0], steps.next_retry())
+        retry_at = steps.next_retry()
+        wake_at = _earliest(agenda.next_timer(details)[0], retry_at)
         if not steps.need_an_owner and not agenda.has_input():
-            advance.then, wake_at = Park(wake_at, agenda.waits(steps.next_retry()), agenda.inbox.seen), None
+            advance.then, wake_at = Park(wake_at, agenda.waits(retry_at), agenda.inbox.seen), None
         else:
             advance.held_up = self._held_up()
-        self._set_alarm(wake_at)
+        if wake_at != self._alarm_at:
+            self._set_alarm(wake_at)
         # A commit moves the horizon, which a timer that is due waits for.
         if advance.turns or self._wants_sync or not advance.is_empty or (wake_at or NEVER) <= now:
             self._commit()
@@ -439,6 +447,8 @@ class RunMachine:
     def _held_up(self) -> HeldUp | None:
         """What holds it up, if that is not what is stored."""
         details = self.row.details
+        if not details.waits and not self.steps.overrun:
+            return None
         if details.stalled_at is not None:
             return None if self.steps.are_stalled else HeldUp(self.steps.overruns())
         return None if (overruns := self.steps.overruns()) == details.waits else HeldUp(overruns)
@@ -457,9 +467,11 @@ class RunMachine:
             self._enter("draining")
 
     def _commit(self) -> None:
-        advance, self._advance = self._next_advance(), None
+        advance, self._advance = self._advance, None
+        assert advance is not None
         if self._published and (self._wants_sync or advance.then is not None):
             advance.effects, self._published = [*advance.effects, *self._published], []
+        self._growth += advance.size
         # Storing the size rewrites the run's row, which the commit of a step otherwise leaves alone.
         if advance.then is not None or self._growth > _GROWTH_WORTH_STORING:
             advance.growth, self._growth = self._growth, 0
@@ -469,10 +481,10 @@ class RunMachine:
         self.orders.append(Commit(advance))
 
     def _set_alarm(self, at: int | None) -> None:
-        if at != self._alarm_at:
-            self._alarm_at = at
-            self.orders.append(SetAlarm(at))
+        self._alarm_at = at
+        self.orders.append(SetAlarm(at))
 
 
-def _earliest(*times: int | None) -> int | None:
-    return min((at for at in times if at is not None and at < NEVER), default=None)
+def _earliest(timer_at: int, retry_at: int | None) -> int | None:
+    at = timer_at if retry_at is None or timer_at < retry_at else retry_at
+    return at if at < NEVER else None

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 
 from ..base.committer import Committer
@@ -14,15 +14,17 @@ from .watchdog import Watchdog
 class Scheduler:
     def __init__(
         self,
-        visit: Callable[[RunMachine], None],
+        tell: Callable[..., None],
         after_slice: Callable[[], None],
+        abort: Callable[[], None],
         committer: Committer,
         environment: Environment,
     ) -> None:
         self.ready: OrderedDict[RunMachine, None] = OrderedDict()
-        self.seconds_spent: dict[RunMachine, float] = {}
+        self.seconds_spent: dict[RunMachine, float] = defaultdict(float)
         """In each run's code, which is about what a replay of it would take."""
-        self._visit = visit
+        self._tell = tell
+        self._abort = abort
         self._after_slice = after_slice
         self._committer = committer
         self._environment = environment
@@ -51,10 +53,13 @@ class Scheduler:
             while ready and clock < deadline:
                 run, began = ready.popitem(last=False)[0], clock
                 self._watchdog.watch(run.execution)
-                self._visit(run)
+                self._tell(run, run.visit, self._environment.now())
                 clock = time.perf_counter()
                 if run.state != "gone":
-                    spent[run] = spent.get(run, 0.0) + clock - began
+                    spent[run] += clock - began
+        except (KeyboardInterrupt, SystemExit):
+            self._abort()  # A turn was cut short, so nothing in memory can be trusted.
+            raise
         finally:
             self._watchdog.watch(None)
             self._slice_is_due = bool(ready)

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
 
@@ -23,23 +24,23 @@ class Slots(Generic[T]):
         self._limit = limit
         self._least_share, self._most = (limit // 10, limit + limit // 4) if spare else (0, limit)
         self._taken = 0
-        self._held: dict[Lane, int] = {}
-        self._lines: dict[Lane, list[list[Any]]] = {}
+        self._held: dict[Lane, int] = defaultdict(int)
+        self.lines: dict[Lane, list[list[Any]]] = {}
         self._places: dict[T, list[Any]] = {}
         self._arrivals = itertools.count()
 
     def take(self, taker: T, lane: Lane, priority: int) -> bool:
         """Returns False if `taker` has joined the line instead."""
-        if lane not in self._lines and self._has_room_for(lane):
+        if lane not in self.lines and (self._taken < self._limit or self._has_spare_for(lane)):
             self.force(lane)
             return True
         place = self._places[taker] = [-priority, next(self._arrivals), taker]
-        heapq.heappush(self._lines.setdefault(lane, []), place)
+        heapq.heappush(self.lines.setdefault(lane, []), place)
         return False
 
     def force(self, lane: Lane) -> None:
         self._taken += 1
-        self._held[lane] = self._held.get(lane, 0) + 1
+        self._held[lane] += 1
 
     def leave_line(self, taker: T, lane: Lane) -> None:
         self._places.pop(taker)[2] = None
@@ -51,21 +52,21 @@ class Slots(Generic[T]):
 
     def hand_out(self) -> Iterator[T]:
         """Those in line that have now got a slot."""
-        while self._lines:
-            lane = min(self._lines, key=lambda it: (self._held.get(it, 0), self._lines[it][0][:2]))
-            if not self._has_room_for(lane):
+        while self.lines:
+            lane = min(self.lines, key=lambda it: (self._held[it], self.lines[it][0][:2]))
+            if self._taken >= self._limit and not self._has_spare_for(lane):
                 return
-            taker: T = self._lines[lane][0][2]
+            taker: T = self.lines[lane][0][2]
             self.leave_line(taker, lane)
             self.force(lane)
             yield taker
 
-    def _has_room_for(self, lane: Lane) -> bool:
-        return self._taken < self._limit or (self._taken < self._most and self._held.get(lane, 0) < self._least_share)
+    def _has_spare_for(self, lane: Lane) -> bool:
+        return self._taken < self._most and self._held[lane] < self._least_share
 
     def _tidy(self, lane: Lane) -> None:
-        line = self._lines[lane]
+        line = self.lines[lane]
         while line and line[0][2] is None:
             heapq.heappop(line)
         if not line:
-            del self._lines[lane]
+            del self.lines[lane]

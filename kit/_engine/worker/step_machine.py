@@ -35,47 +35,44 @@ _ACTED_ON_AT_ONCE = 32
 
 
 class Steps:
-    __slots__ = ("_backoffs", "_orders", "_overrun", "_waits_for", "asked", "counts", "released", "states")
+    __slots__ = ("_backoffs", "_in_backoff", "_orders", "asked", "overrun", "queued", "released", "reserved", "states")
 
     def __init__(self, orders: deque[Order]) -> None:
         self.states: dict[PendingStep, StepState] = {}
-        self.counts: dict[StepState, int] = dict.fromkeys(STEP_MOVES, 0)
         self.asked: dict[PendingStep, None] = {}
         """Those that turns have issued or stopped, until a commit carries them."""
-        self.released: deque[PendingStep] = deque()
+        self.released: list[PendingStep] = []
         """Those whose commit is done, until they have been acted on."""
+        self.queued: dict[PendingStep, WaitKind] = {}
+        """Those that are in line, each with the kind of slot that it waits for."""
+        self.reserved: dict[PendingStep, None] = {}
+        self.overrun: dict[PendingStep, None] = {}
+        """Those with a thread past its timeout. That attempt has had its outcome, so this is beside their state."""
         self._orders = orders
         self._backoffs: list[tuple[int, str, PendingStep]] = []
-        self._overrun: dict[PendingStep, None] = {}
-        """Those with a thread past its timeout. That attempt has had its outcome, so this is beside their state."""
-        self._waits_for: dict[PendingStep, WaitKind] = {}
+        self._in_backoff = 0
 
     def _move(self, step: PendingStep, input: StepInput) -> None:
-        old = self.states.get(step, "gone")
-        if (new := STEP_MOVES[old].get(input)) is None:
-            raise AssertionError(f"step {step.issued.name} is {old}, and cannot {input}")
-        self.counts[old] -= 1
-        self.counts[new] += 1
-        if new == "gone":
-            del self.states[step]
-        else:
-            self.states[step] = new
+        old = self.states[step]
+        try:
+            self.states[step] = STEP_MOVES[old][input]
+        except KeyError:
+            raise AssertionError(f"step {step.issued.name} is {old}, and cannot {input}") from None
 
     # Questions
 
     @property
     def need_an_owner(self) -> bool:
-        return len(self.states) > self.counts["backoff"] or bool(self._overrun)
+        return len(self.states) > self._in_backoff or bool(self.overrun)
 
     @property
     def are_executing(self) -> bool:
-        return bool(self.counts["running"] or self.counts["stopping"] or self._overrun)
+        return any(it == "running" or it == "stopping" for it in self.states.values()) or bool(self.overrun)
 
     @property
     def are_stalled(self) -> bool:
         """Whether there are steps to execute, and all of them wait for slots."""
-        queued = self.counts["queued"]
-        return queued > 0 and queued + self.counts["backoff"] == len(self.states) and not self._overrun
+        return 0 < len(self.queued) == len(self.states) - self._in_backoff and not self.overrun
 
     def next_retry(self) -> int | None:
         while self._backoffs and self.states.get(self._backoffs[0][2]) != "backoff":
@@ -83,10 +80,10 @@ class Steps:
         return self._backoffs[0][0] if self._backoffs else None
 
     def overruns(self) -> tuple[Wait, ...]:
-        return tuple(Wait("overrun", name) for name in dict.fromkeys(it.issued.name for it in self._overrun))
+        return tuple(Wait("overrun", name) for name in dict.fromkeys(it.issued.name for it in self.overrun))
 
     def waits_for_slots(self) -> Iterator[Wait]:
-        for kind, name in dict.fromkeys((kind, step.issued.name) for step, kind in self._waits_for.items()):
+        for kind, name in dict.fromkeys((kind, step.issued.name) for step, kind in self.queued.items()):
             yield Wait(kind, name)
 
     # From turns and commits
@@ -94,46 +91,49 @@ class Steps:
     def ask(self, steps: Iterable[PendingStep]) -> None:
         for step in steps:
             if step not in self.states:
-                self._move(step, "issue")
+                self.states[step] = STEP_MOVES["gone"]["issue"]
             self.asked[step] = None
 
     def take_outcome(self, step: PendingStep, outcome: Done | Retrying) -> None:
         """The run has had it, from this process or from the inbox."""
         if self.states[step] == "backoff":  # An earlier owner's clock was ahead of this one's.
-            self._move(step, "due")
+            self._end_backoff(step)
         if type(outcome) is Done:
             self._move(step, "finish")
-            self.asked.pop(step, None)
+            del self.states[step]
+            if self.asked:
+                self.asked.pop(step, None)
         elif self.states[step] == "ended":
             self._move(step, "issue")
 
     def take_asked(self, now: int) -> list[PendingStep]:
         """The steps for a commit to carry. Those whose retry is not due need none, and wait for it."""
         while self._backoffs and (due := self.next_retry()) is not None and due <= now:
-            self._move(step := heapq.heappop(self._backoffs)[2], "due")
+            self._end_backoff(step := heapq.heappop(self._backoffs)[2])
             self.asked[step] = None
         carried = []
         for step in self.asked:
             if self.states[step] == "backoff":  # It is to be stopped, or its overrunning thread has ended.
-                self._move(step, "due")
+                self._end_backoff(step)
             if step.retry_at > now and not step.stopping and self.states[step] == "issued":
                 self._move(step, "wait")
+                self._in_backoff += 1
                 heapq.heappush(self._backoffs, (step.retry_at, step.issued.id, step))
             else:
                 carried.append(step)
-        self.asked.clear()
+        self.asked = {}
         return carried
 
     def act(self) -> list[Done]:
         """Queue or stop some of the released steps. Returns the outcomes of those that stop without an attempt."""
-        stopped = []
-        for _ in range(min(len(self.released), _ACTED_ON_AT_ONCE)):
-            step = self.released.popleft()
+        stopped: list[Done] = []
+        steps, self.released = self.released[:_ACTED_ON_AT_ONCE], self.released[_ACTED_ON_AT_ONCE:]
+        for step in steps:
             state = self.states[step]
             if state == "running" and step.stopping:
                 self._move(step, "stop")
                 self._orders.append(Stop(step))
-            elif state in ("running", "stopping", "ended") or step in self._overrun:
+            elif state in ("running", "stopping", "ended") or step in self.overrun:
                 continue  # It is asked for again when its attempt is over.
             elif step.stopping:
                 if state == "queued" or state == "reserved":
@@ -146,8 +146,8 @@ class Steps:
         return stopped
 
     def start_reserved(self) -> None:
-        for step in [step for step, state in self.states.items() if state == "reserved"]:
-            self.start(step)
+        while self.reserved:
+            self.start(self.reserved.popitem()[0])
 
     def withdraw_all(self) -> None:
         """Start nothing more. What has not begun is asked for again, should the run go on."""
@@ -158,33 +158,43 @@ class Steps:
             self.asked[step] = None
 
     def abandon_all(self) -> None:
+        if not self.states and not self.overrun:
+            return
         attempted = [step for step, state in self.states.items() if state not in ("issued", "backoff", "ended")]
-        self._orders += map(Abandon, [*attempted, *self._overrun])
+        self._orders += map(Abandon, [*attempted, *self.overrun])
 
     def _withdraw(self, step: PendingStep) -> None:
         self._move(step, "withdraw")
-        self._waits_for.pop(step, None)
+        self.queued.pop(step, None)
+        self.reserved.pop(step, None)
         self._orders.append(Abandon(step))
+
+    def _end_backoff(self, step: PendingStep) -> None:
+        self._move(step, "due")
+        self._in_backoff -= 1
 
     # From attempts
 
     def wait_for(self, step: PendingStep, slot: WaitKind) -> None:
-        self._waits_for[step] = slot
+        self.queued[step] = slot
 
     def reserve(self, step: PendingStep) -> None:
         self._move(step, "reserve")
+        self.queued.pop(step, None)
+        self.reserved[step] = None
 
     def start(self, step: PendingStep) -> None:
         self._move(step, "start")
-        self._waits_for.pop(step, None)
+        if self.queued:
+            self.queued.pop(step, None)
         self._orders.append(Start(step))
 
     def end(self, step: PendingStep, thread_goes_on: bool) -> None:
         self._move(step, "end")
         if thread_goes_on:
-            self._overrun[step] = None
+            self.overrun[step] = None
 
     def thread_ended(self, step: PendingStep) -> None:
-        del self._overrun[step]
+        del self.overrun[step]
         if step in self.states:
             self.asked[step] = None

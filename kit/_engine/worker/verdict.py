@@ -8,7 +8,7 @@ from typing import Any
 from ..._authoring.steps import Step
 from ..._model.incidents import Incident
 from ..._model.records import Done, Ending, Retrying, Status
-from ..._model.retry import Again, Trial
+from ..._model.retry import Again, RetryPolicy, Trial
 from ..._model.times import NEVER, SECOND
 from ..._model.values import failures
 from ..._model.values.tracebacks import from_users_frame
@@ -33,12 +33,11 @@ class Verdict:
         self._trial: Trial | None = None
         self._checked: tuple[Any, Ending] | None = None
 
-    def begin(self) -> None:
+    def begin(self, policy: RetryPolicy) -> None:
         """If the policy's `before` raises, there is no trial, and so that error ends the step as in tenacity."""
-        if (policy := self._step.retry) is not None:
-            trial = Trial(policy, self._pending.tries, self._step.function, self.given.args, self.given.kwargs)
-            trial.begin()
-            self._trial = trial
+        trial = Trial(policy, self._pending.tries, self._step.function, self.given.args, self.given.kwargs)
+        trial.begin()
+        self._trial = trial
 
     def check_early(self, value: Any) -> None:
         """In a step's thread, a large value does not hold up the host.

@@ -59,7 +59,7 @@ class Worker:
         self.executor = Executor(self, settings, committer, environment, reports, self._membership, is_being_cancelled)
         self._dispatcher = Dispatcher(settings, committer, environment, self._keeps_up)
         self._admission = Admission(self, self.id, settings, environment, self.executor, self._dispatcher.room_opened)
-        self._scheduler = Scheduler(self._visit, self._dispatcher.dispatch, committer, environment)
+        self._scheduler = Scheduler(self.tell, self._dispatcher.dispatch, self.abort, committer, environment)
         self._cache = Cache(settings.max_runs // 10, lambda: settings.max_bytes - self._admission.bytes, self._evict)
         self._quarantine: Quarantine[RunMachine] = Quarantine(environment, lambda run: self.tell(run, run.tried))
         self._runs: dict[str, RunMachine] = {}
@@ -141,7 +141,7 @@ class Worker:
             self.give_up(run, error)
         if run.state == "turning" or run.state == "replaying":
             self._scheduler.add(run)
-        elif run.state == "working" and run.steps.counts["queued"]:
+        elif run.state == "working" and run.steps.queued:
             self._admission.may_be_stalled(run)
 
     def observe(self, changes: Changes) -> None:
@@ -189,13 +189,6 @@ class Worker:
         for run in [it for it in self._runs.values() if it.state != "parked"]:
             self.tell(run, run.lost)
         self.notice_foreign_change()
-
-    def _visit(self, run: RunMachine) -> None:
-        try:
-            self.tell(run, run.visit, self._environment.now())
-        except (KeyboardInterrupt, SystemExit):
-            self.abort()  # A turn was cut short, so nothing in memory can be trusted.
-            raise
 
     def _evict(self, run: RunMachine) -> None:
         if run.execution.waits_for_thread():
@@ -259,8 +252,8 @@ class Worker:
 
     def _commit(self, run: RunMachine, order: orders.Commit) -> None:
         advance, done = order.advance, partial(self.tell, run, run.committed)
-        work, size = partial(turns.advance, advance, self._settings.check_start), sum(map(len, advance.turns))
-        self._committer.submit(Job(work, advance.touches(), done, size=size, on_fault=partial(self.give_up, run)))
+        work = partial(turns.advance, advance, self._settings.check_start)
+        self._committer.submit(Job(work, advance.touches(), done, None, advance.size, partial(self.give_up, run)))
 
     def _start(self, run: RunMachine, order: orders.Start) -> None:
         self.executor.start(order.step)
