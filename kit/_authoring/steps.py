@@ -55,6 +55,7 @@ class Step:
         self.check_args = check_args
         first = next(iter(self.signature.parameters), None)
         self.receiver = first if first in ("self", "cls") else None
+        self.bound_to = (function.__self__,) if type(function) is MethodType else ()
         self.package = str(getattr(function, "__module__", "")).partition(".")[0]
         self.identity = getattr(function, "__module__", None), getattr(function, "__qualname__", None), self.name
         """The same for each of the steps that one `def` makes, if it is in a function that is called again."""
@@ -69,12 +70,6 @@ class Step:
         if self.receiver and args:
             return {self.receiver: args[0], "*": args[1:], **kwargs}
         return {"*": args, **kwargs}
-
-    def given(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_method_call: bool) -> Given:
-        shared = args[:1] if is_method_call or self.receiver else ()
-        if type(self.function) is MethodType:
-            shared += (self.function.__self__,)
-        return Given(args, kwargs, shared, is_method_call)
 
     async def call_directly(self, given: Given) -> Any:
         if current_execution() is not None:  # The coroutine was made outside the workflow that awaits it.
@@ -166,7 +161,8 @@ class StepFunction:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Any]:
         step = self.__kit_step__
-        given = step.given(args, kwargs, self._is_method)
+        shared = args[:1] if self._is_method or step.receiver else ()
+        given = Given(args, kwargs, shared + step.bound_to, self._is_method)
         if execution := current_execution():
             return StepCall(step, given, execution)
         coroutine: Any = step.call_directly(given)

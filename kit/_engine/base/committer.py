@@ -93,7 +93,8 @@ class Committer:
 
     def submit(self, job: Job) -> None:
         self._queue_of(job).append(job)
-        self._wake()
+        if self._wakeup is not None:
+            self._wake()
 
     def submit_rider(self, work: Callable[[Transaction], Awaitable[None]]) -> None:
         """Let work that is not worth a sync ride in a later transaction. If the engine closes first, it is lost."""
@@ -190,7 +191,7 @@ class Committer:
 
     async def _commit(self, jobs: list[Job]) -> None:
         pause = _FIRST_PAUSE
-        while jobs := [job for job in jobs if job.wanted]:
+        while jobs := [job for job in jobs if job.done is not None or job.wanted]:
             began = time.perf_counter()
             try:
                 results, changes = await self.database.transact(partial(self._apply, jobs, self.room()))

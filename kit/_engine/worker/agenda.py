@@ -26,7 +26,8 @@ class Agenda:
         """When the inbox was last known to be whole. A later timer might be beaten by an unseen signal."""
 
     def has_input(self) -> bool:
-        return bool(self.outcomes) or self.inbox.first(self._execution.channels) is not None
+        inbox = self.inbox
+        return bool(self.outcomes or inbox.events or (inbox.heads and inbox.first(self._execution.channels)))
 
     def has_older_than(self, inbox_seq: int, at: int, details: Details) -> bool:
         """Whether an event is left from before the inbox had reached `inbox_seq` and the clock `at`."""
@@ -35,12 +36,14 @@ class Agenda:
 
     def take(self, now: int, details: Details) -> InboxItem | None:
         """The next event. None if there is none, or if it is a timer that has to wait for the horizon."""
-        item = self.inbox.first(self._execution.channels)
+        execution, inbox = self._execution, self.inbox
+        item = inbox.first(execution.channels) if inbox.events or inbox.heads else None
         if self.outcomes and (item is None or self.outcomes[0].at < item.at):
             item = self.outcomes[0]
-        due, timer = self.next_timer(details)
-        if timer is not None and due <= now and (item is None or due < item.at):
-            return InboxItem(0, due, timer) if due <= self.horizon else None
+        if execution.timers.pending or execution.timeout is not None:
+            due, timer = self.next_timer(details)
+            if timer is not None and due <= now and (item is None or due < item.at):
+                return InboxItem(0, due, timer) if due <= self.horizon else None
         if item is None:
             return None
         if item.seq:

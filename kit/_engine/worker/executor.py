@@ -150,7 +150,7 @@ class Executor:
             self.slots_on_hold -= holds
             if ticket is not None and lends and attempt in self.started:
                 ticket.held += 1
-                self._async_steps.force(ticket.lane)
+                self._async_steps.take(ticket.lane, regardless=True)
 
     def _sync(self) -> None:
         runs, self._to_sync = self._to_sync, {}
@@ -161,11 +161,12 @@ class Executor:
 
     def _take_slots(self, ticket: _Ticket) -> bool:
         """Returns whether it has them all."""
-        attempt, row = ticket.attempt, ticket.attempt.run.row
-        priority = limits.PRIORITY if row.details.on_trial else row.priority  # Other suspects wait for a trial to end.
         for slots in ticket.needs[ticket.held :]:
-            if not slots.take(ticket, ticket.lane, priority):
-                attempt.run.queued(attempt.pending, slots.kind)
+            if not slots.take(ticket.lane):
+                run = ticket.attempt.run
+                # A suspect on trial goes first, since the other suspects wait for it.
+                slots.join_line(ticket, ticket.lane, limits.PRIORITY if run.row.details.on_trial else run.row.priority)
+                run.queued(ticket.attempt.pending, slots.kind)
                 return False
             ticket.held += 1
         return True

@@ -10,14 +10,14 @@ from ..._store.rows import InboxItem
 
 
 class Inbox:
-    __slots__ = ("_heads", "_messages", "events", "seen")
+    __slots__ = ("_messages", "events", "heads", "seen")
 
     def __init__(self) -> None:
         self.seen = 0
         """Every item up to this seq is here or has been consumed."""
         self.events: deque[InboxItem] = deque()
         self._messages: dict[ChannelKey, deque[InboxItem]] = {}
-        self._heads: list[tuple[int, ChannelKey]] = []
+        self.heads: list[tuple[int, ChannelKey]] = []
         """A heap of the oldest message of each name that a task may be waiting for."""
 
     def add_consecutive(self, items: Iterable[InboxItem]) -> None:
@@ -43,17 +43,17 @@ class Inbox:
         """Call this when a task begins to wait for one of these."""
         for key in keys:
             if queue := self._messages.get(key):
-                heapq.heappush(self._heads, (queue[0].seq, key))
+                heapq.heappush(self.heads, (queue[0].seq, key))
 
     def first(self, channels: Mapping[ChannelKey, Channel]) -> InboxItem | None:
         """The oldest item that the run can take. A message can be taken only while a task waits for it."""
         first = self.events[0] if self.events else None
-        while self._heads:
-            seq, key = self._heads[0]
+        while self.heads:
+            seq, key = self.heads[0]
             queue = self._messages.get(key)
             if queue and queue[0].seq == seq and key in channels and channels[key].wanted_as():
                 return queue[0] if first is None or seq < first.seq else first
-            heapq.heappop(self._heads)
+            heapq.heappop(self.heads)
         return first
 
     def remove(self, first: InboxItem) -> None:

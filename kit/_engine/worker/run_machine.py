@@ -16,7 +16,7 @@ import msgspec
 
 from ..._model.effects import Publish, Reply
 from ..._model.errors import PayloadError
-from ..._model.records import Done, Retrying, SetAside, Started, Turn, encode
+from ..._model.records import HALTED, Done, Retrying, SetAside, Started, Turn, encode
 from ..._model.times import NEVER
 from ..._model.values import failures
 from ..._model.waits import WaitKind
@@ -66,7 +66,7 @@ class RunMachine:
     """The worker calls `visit` for as long as the state is replaying or turning, and carries out the `orders`."""
 
     __slots__ = (
-        "_advance", "_agenda", "_alarm_at", "_carried", "_claim", "_delivering", "_engine", "_growth", "_in_flight",
+        "_advance", "_agenda", "_alarm_at", "_carried", "_claim", "_delivering", "_engine", "_expects_rest", "_growth", "_in_flight",
         "_journal", "_on_intrusion", "_published", "_seed", "_seen_at", "_settings", "_wants_sync", "execution",
         "orders", "row", "state", "steps",
     )  # fmt: skip
@@ -104,6 +104,8 @@ class RunMachine:
         self._alarm_at: int | None = None
         self._growth = 0
         self._wants_sync = False
+        self._expects_rest = False
+        """Whether, if the commit in flight brings no news, there will be nothing to do but act on its steps."""
 
     def _enter(self, state: RunState) -> None:
         if state != self.state and state not in RUN_MOVES[self.state]:
@@ -121,11 +123,13 @@ class RunMachine:
                 self._claimed(changes)
         elif self.state in ("working", "draining", "suspect"):
             self._carry_on(changes.now)
+        else:
+            self._stir()
 
     def committed(self, row: RunRow | None, changes: Changes) -> None:
         """`row` is None if the commit was refused."""
         assert self._in_flight is not None
-        then, held_up, self._in_flight = self._in_flight.then, self._in_flight.held_up, None
+        then, version, self._in_flight = self._in_flight.then, self.row.version, None
         if row is None or (then is not None and not self._is_worth_keeping(then, row)):
             self.lost()
         elif then is not None:
@@ -140,11 +144,16 @@ class RunMachine:
                 self._begin_history(self._agenda.inbox)
             self.changed(row, changes)
         elif self._take_in(row, changes):
-            self.steps.released += self._carried
-            self._carried = ()
-            self._carry_on(changes.now, may_rest=held_up is None)  # The end of a stall moves the run's deadline.
+            steps = self.steps
+            steps.released += self._carried
+            if self._expects_rest and row.version == version:
+                self._act_on_steps(changes.now)
+                self._enter("turning" if steps.released or self._agenda.outcomes else "working")
+            else:
+                self._carry_on(changes.now)
         else:
             self.lost()
+        self._carried, self._expects_rest = (), False
 
     def loaded(self, load: Load, script: Script, items: list[InboxItem], now: int) -> None:
         if self.execution.length and script.has_resume():  # Turns that this copy has taken may no longer count.
@@ -276,12 +285,13 @@ class RunMachine:
 
     def _stir(self) -> None:
         """There is news. In any state but these two, the run comes to it by itself."""
+        self._expects_rest = False
         if self.state == "working" or self.state == "draining":
             self._enter("turning")
 
     # Deciding what comes next
 
-    def _carry_on(self, now: int, may_rest: bool = False) -> None:
+    def _carry_on(self, now: int) -> None:
         """Choose the next state, with no load or commit in flight."""
         row, steps, inbox = self.row, self.steps, self._agenda.inbox
         if row.halted or self.execution.loop.closed:
@@ -299,18 +309,8 @@ class RunMachine:
                 self._enter("loading")
                 first_turn = self.execution.length if self._journal == "unread" else None
                 self.orders.append(Load(first_turn, inbox.seen, row.inbox_seq, self._seen_at))
-            elif self.execution.behind:
-                self._enter("replaying")
             else:
-                self._enter("working" if may_rest and self._can_rest(now) else "turning")
-
-    def _can_rest(self, now: int) -> bool:
-        steps = self.steps
-        if steps.released or steps.asked or steps.reserved or not steps.need_an_owner:
-            return False
-        if self._alarm_at is not None and self._alarm_at <= now:
-            return False
-        return not (self._wants_sync or self._agenda.has_input() or self._held_up())
+                self._enter("replaying" if self.execution.behind else "turning")
 
     def _act_on_steps(self, now: int) -> None:
         for outcome in self.steps.act():
@@ -320,45 +320,43 @@ class RunMachine:
 
     def visit(self, now: int) -> None:
         """Do a small piece of work."""
+        execution, details = self.execution, self.row.details
         try:
             if self.state == "replaying":
-                if not self.execution.replay():
+                if not execution.replay():
                     return
-                self.steps.ask(self.execution.open_steps())
-                self._agenda.inbox.offer(self.execution.channels)
+                self.steps.ask(execution.open_steps())
+                self._agenda.inbox.offer(execution.channels)
                 self._enter("turning")
-            self._take_turn(now)
+            if self._delivering is not None:
+                self._keep(execution.proceed(_CALLBACKS_PER_VISIT), now)
+            elif self.row.status in HALTED or execution.loop.closed:
+                self._drain(now)
+            elif self.steps.released:
+                self._act_on_steps(now)
+            elif execution.started_at is None:
+                timeout = details.timeout or self._settings.workflows[self.row.workflow].timeout
+                self._deliver(
+                    InboxItem(0, now, Started(timeout if details.deadline is None else details.deadline - now)), now
+                )
+            elif execution.ending is None and (item := self._agenda.take(now, details)) is not None:
+                self._deliver(item, now)
+            else:
+                self._finish(self._next_advance(), self._agenda.has_input(), now)
         except Blocked as reason:
             self.block(str(reason), now)
 
-    def _take_turn(self, now: int) -> None:
-        execution = self.execution
-        if self._delivering is not None:
-            self._keep(execution.proceed(_CALLBACKS_PER_VISIT), now)
-        elif self.row.halted or execution.loop.closed:
-            self._drain(now)
-        elif self.steps.released:
-            self._act_on_steps(now)
-        elif execution.ending is not None or (item := self._next_event(now)) is None:
-            self._finish(self._next_advance(), now)
-        else:
-            self._delivering = item
-            if execution.length >= self._settings.history_limit // 10:
-                self._check_history_length()
-            if (event := screened(item.event, execution)) is None:
-                advance, self._delivering = self._next_advance(), None
-                advance.consumed = [*advance.consumed, *([item] if item.seq else [])]
-                return
-            if isinstance(event, _OUTCOMES) and type(step := execution.pending[event.call]) is PendingStep:
-                self.steps.take_outcome(step, event)
-            self._keep(execution.deliver(event, now, _CALLBACKS_PER_VISIT), now)
-
-    def _next_event(self, now: int) -> InboxItem | None:
-        details = self.row.details
-        if self.execution.started_at is not None:
-            return self._agenda.take(now, details)
-        timeout = details.timeout or self._settings.workflows[self.row.workflow].timeout
-        return InboxItem(0, now, Started(timeout if details.deadline is None else details.deadline - now))
+    def _deliver(self, item: InboxItem, now: int) -> None:
+        execution, self._delivering = self.execution, item
+        if execution.length >= self._settings.history_limit // 10:
+            self._check_history_length()
+        if (event := screened(item.event, execution) if item.seq else item.event) is None:
+            advance, self._delivering = self._next_advance(), None
+            advance.consumed = [*advance.consumed, item]
+            return
+        if isinstance(event, _OUTCOMES) and type(step := execution.pending[event.call]) is PendingStep:
+            self.steps.take_outcome(step, event)
+        self._keep(execution.deliver(event, now, _CALLBACKS_PER_VISIT), now)
 
     def _check_history_length(self) -> None:
         length, limit = self.execution.length, self._settings.history_limit
@@ -381,7 +379,8 @@ class RunMachine:
         if self._delivering.seq:
             advance.consumed = [*advance.consumed, self._delivering]
         self._delivering = None
-        self.steps.ask(output.steps)
+        if output.steps:
+            self.steps.ask(output.steps)
         if output.awaited:
             self._agenda.inbox.offer(output.awaited)
         if self._published or output.effects:
@@ -390,12 +389,10 @@ class RunMachine:
             self._report(turn.event, advance)
         if output.effects or type(turn.event) is not Started:
             self._journal = "current"
-        if (
-            turn.ended
-            or len(advance.turns) >= _TURNS_PER_COMMIT
-            or not (self._agenda.has_input() or (self._claim.at and self._is_catching_up()))
-        ):
-            self._finish(advance, now)
+        has_input = self._agenda.has_input()
+        has_more = has_input or (self._claim.at > 0 and self._is_catching_up())
+        if turn.ended or not has_more or len(advance.turns) >= _TURNS_PER_COMMIT:
+            self._finish(advance, has_input, now)
 
     def _is_catching_up(self) -> bool:
         """Whether an event is left from before the claim. Once none is, `at` is cleared, so nobody asks again."""
@@ -417,7 +414,7 @@ class RunMachine:
             self._advance = Advance(self.row.id, self._seed, self._claim.epoch)
         return self._advance
 
-    def _finish(self, advance: Advance, now: int) -> None:
+    def _finish(self, advance: Advance, has_input: bool, now: int) -> None:
         """End a round of turns: close the run, park it, or release the steps that it has asked for."""
         agenda, steps, details = self._agenda, self.steps, self.row.details
         if self.execution.ending is not None:
@@ -428,27 +425,33 @@ class RunMachine:
             return
         if not self._claim.at or not self._is_catching_up():
             self._carried = steps.take_asked(now)
-        retry_at = steps.next_retry()
-        wake_at = _earliest(agenda.next_timer(details)[0], retry_at)
-        if not steps.need_an_owner and not agenda.has_input():
+        retry_at = steps.next_retry() if steps.backoffs else None
+        wake_at = None
+        if retry_at is not None or self.execution.timers.pending or self.execution.timeout is not None:
+            wake_at = _earliest(agenda.next_timer(details)[0], retry_at)
+        if not (self._carried or has_input or steps.need_an_owner):
             advance.then, wake_at = Park(wake_at, agenda.waits(retry_at), agenda.inbox.seen), None
-        else:
+        elif details.waits or steps.overrun:
             advance.held_up = self._held_up()
         if wake_at != self._alarm_at:
             self._set_alarm(wake_at)
-        # A commit moves the horizon, which a timer that is due waits for.
-        if advance.turns or self._wants_sync or not advance.is_empty or (wake_at or NEVER) <= now:
+        # A timer that is due waits for the horizon, which a commit moves.
+        is_due = wake_at is not None and wake_at <= now
+        is_done = not (has_input or is_due or steps.asked or steps.reserved or agenda.inbox.seen < self.row.inbox_seq)
+        if advance.turns or is_due or self._wants_sync or not advance.is_empty:
             self._commit()
+            self._expects_rest = is_done
+        elif is_done and not self._carried:
+            self._advance = None
+            self._enter("working")
         else:
             steps.released += self._carried
             self._advance, self._carried = None, ()
-            self._carry_on(now, may_rest=True)
+            self._carry_on(now)
 
     def _held_up(self) -> HeldUp | None:
         """What holds it up, if that is not what is stored."""
         details = self.row.details
-        if not details.waits and not self.steps.overrun:
-            return None
         if details.stalled_at is not None:
             return None if self.steps.are_stalled else HeldUp(self.steps.overruns())
         return None if (overruns := self.steps.overruns()) == details.waits else HeldUp(overruns)

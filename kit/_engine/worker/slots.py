@@ -29,18 +29,17 @@ class Slots(Generic[T]):
         self._places: dict[T, list[Any]] = {}
         self._arrivals = itertools.count()
 
-    def take(self, taker: T, lane: Lane, priority: int) -> bool:
-        """Returns False if `taker` has joined the line instead."""
-        if lane not in self.lines and (self._taken < self._limit or self._has_spare_for(lane)):
-            self.force(lane)
-            return True
-        place = self._places[taker] = [-priority, next(self._arrivals), taker]
-        heapq.heappush(self.lines.setdefault(lane, []), place)
-        return False
-
-    def force(self, lane: Lane) -> None:
+    def take(self, lane: Lane, regardless: bool = False) -> bool:
+        """Returns whether there was a slot to take, without overtaking anyone of this lane."""
+        if not regardless and (lane in self.lines or (self._taken >= self._limit and not self._has_spare_for(lane))):
+            return False
         self._taken += 1
         self._held[lane] += 1
+        return True
+
+    def join_line(self, taker: T, lane: Lane, priority: int) -> None:
+        place = self._places[taker] = [-priority, next(self._arrivals), taker]
+        heapq.heappush(self.lines.setdefault(lane, []), place)
 
     def leave_line(self, taker: T, lane: Lane) -> None:
         self._places.pop(taker)[2] = None
@@ -58,7 +57,7 @@ class Slots(Generic[T]):
                 return
             taker: T = self.lines[lane][0][2]
             self.leave_line(taker, lane)
-            self.force(lane)
+            self.take(lane, regardless=True)
             yield taker
 
     def _has_spare_for(self, lane: Lane) -> bool:

@@ -35,7 +35,7 @@ _ACTED_ON_AT_ONCE = 32
 
 
 class Steps:
-    __slots__ = ("_backoffs", "_in_backoff", "_orders", "asked", "overrun", "queued", "released", "reserved", "states")
+    __slots__ = ("_in_backoff", "_orders", "asked", "backoffs", "overrun", "queued", "released", "reserved", "states")
 
     def __init__(self, orders: deque[Order]) -> None:
         self.states: dict[PendingStep, StepState] = {}
@@ -49,7 +49,7 @@ class Steps:
         self.overrun: dict[PendingStep, None] = {}
         """Those with a thread past its timeout. That attempt has had its outcome, so this is beside their state."""
         self._orders = orders
-        self._backoffs: list[tuple[int, str, PendingStep]] = []
+        self.backoffs: list[tuple[int, str, PendingStep]] = []
         self._in_backoff = 0
 
     def _move(self, step: PendingStep, input: StepInput) -> None:
@@ -75,9 +75,9 @@ class Steps:
         return 0 < len(self.queued) == len(self.states) - self._in_backoff and not self.overrun
 
     def next_retry(self) -> int | None:
-        while self._backoffs and self.states.get(self._backoffs[0][2]) != "backoff":
-            heapq.heappop(self._backoffs)
-        return self._backoffs[0][0] if self._backoffs else None
+        while self.backoffs and self.states.get(self.backoffs[0][2]) != "backoff":
+            heapq.heappop(self.backoffs)
+        return self.backoffs[0][0] if self.backoffs else None
 
     def overruns(self) -> tuple[Wait, ...]:
         return tuple(Wait("overrun", name) for name in dict.fromkeys(it.issued.name for it in self.overrun))
@@ -108,8 +108,8 @@ class Steps:
 
     def take_asked(self, now: int) -> list[PendingStep]:
         """The steps for a commit to carry. Those whose retry is not due need none, and wait for it."""
-        while self._backoffs and (due := self.next_retry()) is not None and due <= now:
-            self._end_backoff(step := heapq.heappop(self._backoffs)[2])
+        while self.backoffs and (due := self.next_retry()) is not None and due <= now:
+            self._end_backoff(step := heapq.heappop(self.backoffs)[2])
             self.asked[step] = None
         carried = []
         for step in self.asked:
@@ -118,7 +118,7 @@ class Steps:
             if step.retry_at > now and not step.stopping and self.states[step] == "issued":
                 self._move(step, "wait")
                 self._in_backoff += 1
-                heapq.heappush(self._backoffs, (step.retry_at, step.issued.id, step))
+                heapq.heappush(self.backoffs, (step.retry_at, step.issued.id, step))
             else:
                 carried.append(step)
         self.asked = {}

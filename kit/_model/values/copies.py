@@ -13,7 +13,7 @@ from ..errors import PayloadError
 from .shapes import MODEL_SLOTS, SCALARS, fields_of, is_model
 
 
-class Given(msgspec.Struct, frozen=True, eq=False):
+class Given(msgspec.Struct, frozen=True, eq=False, gc=False):
     """A step's arguments, in the form in which they were given."""
 
     args: tuple[Any, ...]
