@@ -15,7 +15,7 @@ from contextvars import Context
 from .._model import limits
 from .._model.errors import PayloadError, UsageError
 from .._model.incidents import Incident
-from .._model.records import Event, Fired, Started, Turn
+from .._model.records import Created, Event, Fired, Started, Turn
 from .._model.times import SECOND
 from .._model.values.tracebacks import from_users_frame
 from .._model.waits import Wait
@@ -41,6 +41,11 @@ class Execution(RunState):
         self._turn: Turn | None = None
         self._turn_began = 0
         self._leftovers: Leftovers | None = None
+
+    def create(self, first: Turn) -> None:
+        """Take in the first turn of a history. It runs no code, and so needs no `replay`."""
+        self.now, self.length = first.at, 1
+        events.APPLY[Created](self, first.event)
 
     def load(self, script: Script) -> None:
         """Queue the next recorded turns for `replay`."""

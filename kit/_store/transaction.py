@@ -60,22 +60,26 @@ class Transaction:
 
     async def prefetch(self, ids: Iterable[str]) -> None:
         """Lock these runs in one query, and in one order so that engines seldom deadlock."""
-        known, wanted = self._known, []
-        for id in ids:
-            if id not in known:
-                remembered = self._remembered.get(id)
-                known[id] = None if remembered is None else remembered.copy()
-                if remembered is None:
-                    wanted.append(id)
-        if wanted:
+        known, remembered = self._known, self._remembered
+        if wanted := [id for id in ids if id not in remembered and id not in known]:
+            known |= dict.fromkeys(wanted)
             query = f"SELECT {COLUMNS} FROM kit_runs WHERE id = ANY(?) ORDER BY id FOR UPDATE"
             for columns in await self.sql.fetch(query, wanted):
-                known[columns[1]] = self._remembered[columns[1]] = from_columns(columns)
+                remembered[columns[1]] = from_columns(columns)
+                del known[columns[1]]
 
     async def find(self, id: str) -> RunRow | None:
+        """The transaction's own copy, to change."""
         if id not in self._known:
-            await self.prefetch([id])
+            if id not in self._remembered:
+                await self.prefetch([id])
+            if id not in self._known:
+                self._known[id] = self._remembered[id].copy()
         return self._known[id]
+
+    def peek(self, id: str) -> RunRow | None:
+        """A run that has been fetched, only to look at."""
+        return self._known[id] if id in self._known else self._remembered.get(id)
 
     async def get(self, id: str) -> RunRow:
         if (row := await self.find(id)) is None:

@@ -88,9 +88,9 @@ class Advance(msgspec.Struct, gc=False):
     then: Park | Close | Renew | None = None
 
     @property
-    def is_empty(self) -> bool:
-        changes = self.turns, self.then, self.consumed, self.effects, self.stash, self.block, self.on_trial
-        return not any(changes) and self.held_up is None
+    def changes_the_row(self) -> bool:
+        parts = self.then or self.consumed or self.effects or self.stash or self.block or self.held_up
+        return bool(parts or self.on_trial or self.growth)
 
     def touches(self) -> Sequence[str]:
         if not self.effects:
@@ -100,11 +100,18 @@ class Advance(msgspec.Struct, gc=False):
 
 async def advance(change: Advance, check_child: CheckChild, tx: Transaction) -> RunRow | None:
     """Returns None, having written nothing, if the run is no longer the caller's."""
-    row = await tx.find(change.run_id)
+    row = tx.peek(change.run_id) or await tx.find(change.run_id)
     if row is None or row.epoch != change.epoch or row.seed != change.seed or row.owner is None:
         return None
     for seq, turn in enumerate(change.turns, change.first_seq):
         tx.write(APPEND_TURN, row.pk, seq, turn)
+    if change.changes_the_row or row.details.crashes:
+        row = await tx.get(change.run_id)
+        await _change_row(tx, row, change, check_child)
+    return row
+
+
+async def _change_row(tx: Transaction, row: RunRow, change: Advance, check_child: CheckChild) -> None:
     for mail in change.consumed:
         tx.write(_CONSUME, row.pk, mail.seq)
         row.details.unread -= type(mail.event) is Message
@@ -120,7 +127,7 @@ async def advance(change: Advance, check_child: CheckChild, tx: Transaction) -> 
     for effect in change.effects:
         await _apply(tx, row, effect, check_child)
     if row.closed_at is not None:  # One of its own effects brought its parent down.
-        return row
+        return
     if change.held_up is not None and not row.halted:
         set_waits(tx, row, change.held_up.waits, change.held_up.stalled_at)
     if change.block is not None:
@@ -136,7 +143,6 @@ async def advance(change: Advance, check_child: CheckChild, tx: Transaction) -> 
         await lifecycle.close(tx, row, change.then.ending)
     elif type(change.then) is Renew:
         await _renew(tx, row, change.then, change.first_seq + len(change.turns))
-    return row
 
 
 def _record_survival(tx: Transaction, row: RunRow, change: Advance) -> None:

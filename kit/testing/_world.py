@@ -26,6 +26,7 @@ class FakeEnvironment(Environment):
     """Time moves only when the sandbox moves it, and the same scenario draws the same seeds."""
 
     slice_seconds = math.inf  # Real time must not decide which turns share a commit.
+    may_turn_at_once = False
     keeps_replaced_histories = True
 
     def __init__(

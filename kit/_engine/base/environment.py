@@ -60,6 +60,8 @@ class Alarm:
 class Environment:
     slice_seconds = 0.001
     """How long runs may have the loop before the host gets it back."""
+    may_turn_at_once = True
+    """Whether runs may take turns without `call_for_turns`."""
     keeps_replaced_histories = False
     """Whether `Changes.replaced` is to hold the histories that continuations and retries discard."""
 

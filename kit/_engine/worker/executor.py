@@ -27,6 +27,7 @@ from .slots import Slots
 
 class Runs(Protocol):
     def tell(self, run: RunMachine, input: Callable[..., None], *args: Any) -> None: ...
+    def tell_and_visit(self, run: RunMachine, input: Callable[..., None], *args: Any) -> None: ...
     def give_up(self, run: RunMachine, error: BaseException) -> None: ...
 
 
@@ -114,7 +115,9 @@ class Executor:
     def ended(self, attempt: Attempt, outcome: Done | Retrying, thread_goes_on: bool, now: int) -> None:
         if not thread_goes_on:
             del self._tickets[attempt.pending]
-        self._runs.tell(attempt.run, attempt.run.outcome, attempt.pending, outcome, thread_goes_on, now)
+        run = attempt.run
+        tell = self._runs.tell_and_visit if len(self.started) == 1 else self._runs.tell
+        tell(run, run.outcome, attempt.pending, outcome, thread_goes_on, now)
 
     def exited(self, attempt: Attempt) -> None:
         ticket = self.started.pop(attempt)

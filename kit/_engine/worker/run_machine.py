@@ -38,14 +38,14 @@ RunState: TypeAlias = Literal[
     "parked", "suspect", "loading", "replaying", "turning", "committing", "working", "draining", "gone"
 ]
 RUN_MOVES: dict[RunState, tuple[RunState, ...]] = {
-    "parked": ("suspect", "loading", "replaying", "turning", "committing", "gone"),
+    "parked": ("suspect", "loading", "turning", "committing", "gone"),
     "suspect": ("committing", "gone"),
     "loading": ("replaying", "turning", "committing", "draining", "gone"),
     "replaying": ("turning", "committing", "draining", "gone"),
     "turning": ("loading", "committing", "working", "draining", "gone"),
-    "committing": ("parked", "suspect", "loading", "replaying", "turning", "working", "draining", "gone"),
+    "committing": ("parked", "suspect", "loading", "turning", "working", "draining", "gone"),
     "working": ("loading", "turning", "committing", "draining", "gone"),
-    "draining": ("loading", "replaying", "turning", "committing", "gone"),
+    "draining": ("loading", "turning", "committing", "gone"),
     "gone": (),
 }
 _OUTCOMES = (Done, Retrying)
@@ -66,9 +66,9 @@ class RunMachine:
     """The worker calls `visit` for as long as the state is replaying or turning, and carries out the `orders`."""
 
     __slots__ = (
-        "_advance", "_agenda", "_alarm_at", "_carried", "_claim", "_delivering", "_engine", "_expects_rest", "_growth", "_in_flight",
-        "_journal", "_on_intrusion", "_published", "_seed", "_seen_at", "_settings", "_wants_sync", "execution",
-        "orders", "row", "state", "steps",
+        "_advance", "_agenda", "_alarm_at", "_carried", "_claim", "_delivering", "_engine", "_expects_rest", "_growth",
+        "_in_flight", "_journal", "_on_intrusion", "_published", "_seed", "_seen_at", "_settings", "_wants_sync",
+        "execution", "orders", "row", "state", "steps",
     )  # fmt: skip
 
     def __init__(self, row: RunRow, engine: int, settings: Settings, on_intrusion: Callable[[], None] | None) -> None:
@@ -130,6 +130,8 @@ class RunMachine:
         """`row` is None if the commit was refused."""
         assert self._in_flight is not None
         then, version, self._in_flight = self._in_flight.then, self.row.version, None
+        if row is not None and row.id in changes.rows:  # A later job of the transaction may have changed it.
+            row = changes.rows[row.id]
         if row is None or (then is not None and not self._is_worth_keeping(then, row)):
             self.lost()
         elif then is not None:
@@ -166,7 +168,7 @@ class RunMachine:
         if self._journal == "unread":
             self.execution.load(script)
             self._journal = "current"
-        self._enter("replaying" if load.first_turn is not None or self.execution.behind else "turning")
+        self._enter("turning" if load.first_turn is None else "replaying")
 
     def lost(self) -> None:
         """Let go of the run, with no durable effect."""
@@ -193,7 +195,7 @@ class RunMachine:
             self._journal = "unread"
             self._forget_all_but_the_turns(Inbox())
         if not self.execution.length and (first := changes.first_turns.get(row.seed)):
-            self.execution.load(Script([first]))
+            self.execution.create(first)
             self._journal = "untouched"
         was_here = self._journal != "unread"  # Then it knows where each of its steps stands, and need not catch up.
         self._claim = _Claim(row.epoch, 0, 0) if was_here else _Claim(row.epoch, row.inbox_seq, changes.now)
@@ -310,7 +312,7 @@ class RunMachine:
                 first_turn = self.execution.length if self._journal == "unread" else None
                 self.orders.append(Load(first_turn, inbox.seen, row.inbox_seq, self._seen_at))
             else:
-                self._enter("replaying" if self.execution.behind else "turning")
+                self._enter("turning")
 
     def _act_on_steps(self, now: int) -> None:
         for outcome in self.steps.act():
@@ -438,7 +440,7 @@ class RunMachine:
         # A timer that is due waits for the horizon, which a commit moves.
         is_due = wake_at is not None and wake_at <= now
         is_done = not (has_input or is_due or steps.asked or steps.reserved or agenda.inbox.seen < self.row.inbox_seq)
-        if advance.turns or is_due or self._wants_sync or not advance.is_empty:
+        if advance.turns or is_due or self._wants_sync or advance.changes_the_row:
             self._commit()
             self._expects_rest = is_done
         elif is_done and not self._carried:
@@ -464,7 +466,7 @@ class RunMachine:
         outcomes.clear()
         if not self.steps.are_executing:
             advance.then = Park(now, (), self._agenda.inbox.seen)
-        if self._wants_sync or not advance.is_empty:
+        if self._wants_sync or advance.turns or advance.changes_the_row:
             self._commit()
         else:
             self._enter("draining")

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
+from typing import Any
 
 from ..base.committer import Committer
 from ..base.environment import Environment
@@ -38,6 +39,15 @@ class Scheduler:
         if not self._slice_is_due:
             self._slice_is_due = True
             self._environment.call_for_turns(self._loop, self._run_slice)
+
+    def visit_at_once(self, wake: Callable[..., None], *args: Any) -> None:
+        """Call `wake`, and begin a slice for the runs that it adds. That saves a trip round the loop."""
+        if self._slice_is_due or not self._environment.may_turn_at_once:
+            wake(*args)
+            return
+        self._slice_is_due = True
+        wake(*args)
+        self._run_slice()
 
     def forget(self, run: RunMachine) -> None:
         self.ready.pop(run, None)

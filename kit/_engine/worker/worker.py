@@ -2,12 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import anyio
+import msgspec
 from anyio.abc import TaskGroup, TaskStatus
 
 from ..._model.errors import StorageError
@@ -18,7 +19,7 @@ from ..._store import engines, lifecycle, reads, turns
 from ..._store.room import Room
 from ..._store.rows import InboxItem, RunRow
 from ..._store.seam import Sql
-from ..._store.transaction import Changes
+from ..._store.transaction import Changes, Transaction
 from ..base import telemetry
 from ..base.committer import Committer, Job
 from ..base.environment import Alarm, Environment
@@ -144,6 +145,9 @@ class Worker:
         elif run.state == "working" and run.steps.queued:
             self._admission.may_be_stalled(run)
 
+    def tell_and_visit(self, run: RunMachine, input: Callable[..., None], *args: Any) -> None:
+        self._scheduler.visit_at_once(self.tell, run, input, *args)
+
     def observe(self, changes: Changes) -> None:
         if self.state == "aborted":
             return
@@ -251,9 +255,8 @@ class Worker:
             self._dispatcher.dispatch()
 
     def _commit(self, run: RunMachine, order: orders.Commit) -> None:
-        advance, done = order.advance, partial(self.tell, run, run.committed)
-        work = partial(turns.advance, advance, self._settings.check_start)
-        self._committer.submit(Job(work, advance.touches(), done, None, advance.size, partial(self.give_up, run)))
+        commit, advance = _RunCommit(self, run, order.advance, self._settings.check_start), order.advance
+        self._committer.submit(Job(commit.work, advance.touches(), commit.done, None, advance.size, commit.on_fault))
 
     def _start(self, run: RunMachine, order: orders.Start) -> None:
         self.executor.start(order.step)
@@ -283,6 +286,22 @@ class Worker:
         self._cache.discard(run)
         self._scheduler.forget(run)
         self._quarantine.discharge(run)
+
+
+class _RunCommit(msgspec.Struct, gc=False):
+    worker: Worker
+    run: RunMachine
+    advance: turns.Advance
+    check_child: turns.CheckChild
+
+    def work(self, tx: Transaction) -> Awaitable[RunRow | None]:
+        return turns.advance(self.advance, self.check_child, tx)
+
+    def done(self, row: RunRow | None, changes: Changes) -> None:
+        self.worker.tell(self.run, self.run.committed, row, changes)
+
+    def on_fault(self, error: Exception) -> None:
+        self.worker.give_up(self.run, error)
 
 
 _CARRY_OUT: dict[type, Callable[[Worker, RunMachine, Any], None]] = {

@@ -29,8 +29,12 @@ class Given(msgspec.Struct, frozen=True, eq=False, gc=False):
         return function(*self.args, **self.kwargs)
 
     def copied(self) -> "Given":
-        if not self.kwargs and SCALARS.issuperset(map(type, self.args)):
-            return self
+        for value in self.args:
+            if type(value) not in SCALARS:
+                break
+        else:
+            if not self.kwargs:
+                return self
         copies = {id(it): it for it in self.shared}
         try:
             args, kwargs = copy_data(self.args, copies), copy_data(self.kwargs, copies)
