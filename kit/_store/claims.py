@@ -253,7 +253,10 @@ async def _lock_queue(tx: Transaction, queue: str) -> None:
 
 async def _is_registered(tx: Transaction, claimant: Claimant) -> bool:
     """An engine that was given up for dead must take nothing, since nobody would notice its real death."""
-    return bool(await tx.sql.fetch("SELECT 1 FROM kit_engines WHERE id = ? FOR KEY SHARE", claimant.room.engine))
+    engine, query = claimant.room.engine, "SELECT 1 FROM kit_engines WHERE id = ? FOR KEY SHARE"
+    if engine not in tx.registered and await tx.sql.fetch(query, engine):
+        tx.registered.add(engine)
+    return engine in tx.registered
 
 
 class _Rate:

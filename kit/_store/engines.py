@@ -111,6 +111,7 @@ async def bury(tx: Transaction, engine: int) -> None:
 async def _deregister(tx: Transaction, engine: int) -> list[RunRow]:
     """Returns the runs that it owned."""
     await tx.fetch("DELETE FROM kit_engines WHERE id = ?", engine)
+    tx.registered.discard(engine)
     tx.sql.announce()
     return await tx.select("owner IS NOT NULL AND owner = ? ORDER BY id FOR UPDATE", engine)
 

@@ -1,4 +1,4 @@
-"""Locks on files beside a SQLite database.
+"""Locks that show processes to be alive, on files beside a SQLite database; and a lock that `fork` waits for.
 
 Each file is an empty SQLite database, and its lock is a transaction that writes nothing. SQLite knows how to
 lock on every platform. Its locks end with their process, and a forked child does not inherit them.
@@ -10,54 +10,27 @@ import glob
 import os
 import sqlite3
 import threading
-import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from _thread import LockType
+from contextlib import closing, suppress
 from urllib.parse import quote
+from weakref import WeakSet
 
 from .seam import Unavailable
 
-_write_locks: set["WriteLock"] = set()
-_write_locks_guard = threading.Lock()
+_fork_waits_for: WeakSet[LockType] = WeakSet()
+_forking = threading.Lock()
+_held_for_fork: list[LockType] = []
 
 
-class WriteLock:
-    """The lock by which writers take turns."""
-
-    def __init__(self, path: str, mode: int) -> None:
-        self._path = path
-        self._connection = _open_for_locking(path, mode)
-        self._in_use = threading.Lock()
-        with _write_locks_guard:
-            _write_locks.add(self)
-
-    @contextmanager
-    def turn(self, patience: float) -> Iterator[None]:
-        with self._in_use:
-            self._acquire(patience)
-            try:
-                yield
-            finally:
-                self._connection.rollback()
-
-    def close(self) -> None:
-        with _write_locks_guard:
-            _write_locks.discard(self)
-        self._connection.close()
-
-    def _acquire(self, patience: float) -> None:
-        """Polls, because SQLite's own waiting naps for much longer than a commit takes."""
-        pause, waited = 0.00005, 0.0
-        while not _succeeds_now(self._connection, "BEGIN IMMEDIATE"):
-            if waited > patience:
-                raise Unavailable(f"another process holds {self._path}")
-            time.sleep(pause)
-            waited += pause
-            pause = min(pause * 1.5, 0.001)
+def lock_that_fork_waits_for() -> LockType:
+    """A child that was forked during a write would have a copy of SQLite that for ever thinks the file locked."""
+    with _forking:
+        _fork_waits_for.add(lock := threading.Lock())
+    return lock
 
 
 class LifeLock:
-    """A lock that shows its process to be alive. Take the write lock to make one, or a sweep may remove it."""
+    """A lock that shows its process to be alive. Make one in a write transaction, or a sweep may remove it."""
 
     def __init__(self, path: str, mode: int) -> None:
         self._path = path
@@ -126,16 +99,16 @@ def _remove(path: str) -> None:
 
 
 def _pause_writers() -> None:
-    """A child that was forked during a write would have a copy of SQLite that for ever thinks the file locked."""
-    _write_locks_guard.acquire()
-    for lock in _write_locks:
-        lock._in_use.acquire()
+    _forking.acquire()
+    _held_for_fork[:] = _fork_waits_for
+    for lock in _held_for_fork:
+        lock.acquire()
 
 
 def _resume_writers() -> None:
-    for lock in _write_locks:
-        lock._in_use.release()
-    _write_locks_guard.release()
+    while _held_for_fork:
+        _held_for_fork.pop().release()
+    _forking.release()
 
 
 if hasattr(os, "register_at_fork"):  # Windows cannot fork.

@@ -35,9 +35,10 @@ MOVES: dict[Move, dict[Status, Status]] = {
 
 def move(tx: Transaction, row: RunRow, how: Move) -> None:
     """What the run waited for goes with its old status."""
-    if row.status not in MOVES[how]:
-        raise AssertionError(f"run {row.id!r} is {row.status}, from which there is no move {how!r}")
-    row.status = MOVES[how][row.status]
+    try:
+        row.status = MOVES[how][row.status]
+    except KeyError:
+        raise AssertionError(f"run {row.id!r} is {row.status}, from which there is no move {how!r}") from None
     set_waits(tx, row, ())
 
 

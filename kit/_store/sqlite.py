@@ -6,8 +6,8 @@ import sqlite3
 import stat
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -17,8 +17,8 @@ import anyio
 from .._model.errors import StorageError, UsageError
 from . import locks, schema
 from .locations import MEMORY, why_not_a_path
-from .seam import Durability, Exhausted, Refused, Unavailable, Work
-from .sqlite_sql import Connection, Trip
+from .seam import Durability, Exhausted, Refused, Sql, Unavailable, Work
+from .sqlite_sql import WRITE, Connection, Trip
 
 T = TypeVar("T")
 
@@ -30,7 +30,9 @@ OPTIONS: dict[str, Any] = {
     "timeout": 0.25,
 }
 _OLDEST_SQLITE = (3, 35)
-_LOCK_PATIENCE = 0.25
+_LOG_BYTES = 4_000_000
+"""The log is cut back to this size when it starts over, so a larger one is due for a checkpoint."""
+_LOG_LOOK_INTERVAL = 0.005
 _OPEN_PATIENCE = 30
 _WATCH_INTERVAL = 0.03
 _PASSING = {sqlite3.SQLITE_BUSY, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL}
@@ -43,14 +45,15 @@ class Sqlite:
     def __init__(self, path: str, durability: Durability, create: bool = True) -> None:
         self.label = path
         self._path = path if path == MEMORY else os.path.realpath(os.path.expanduser(path))
+        self._log_path = f"{self._path}-wal"
+        self._log_seen_at = 0.0
         self._durability = durability
         self._create = create
         self._mode = 0o600
         self._writer: aiosqlite.Connection | None = None
         self._reader: aiosqlite.Connection | None = None
-        self._write_lock: locks.WriteLock | None = None
         self._held: dict[int, locks.LifeLock | None] = {}
-        self._writer_in_use = threading.Lock()
+        self._writer_in_use = locks.lock_that_fork_waits_for()
         self._closing = threading.Event()
 
     async def open(self, on_change: Callable[[], None]) -> None:
@@ -80,8 +83,6 @@ class Sqlite:
         finally:
             for engine in list(self._held):
                 await self.release(engine)
-            if self._write_lock is not None:
-                self._write_lock.close()
 
     async def transact(self, work: Work[T]) -> T:
         try:
@@ -98,7 +99,7 @@ class Sqlite:
         self._held.setdefault(engine, None)
         if self._path != MEMORY:
             try:
-                await self._call(self._writer, lambda _: self._make_life_lock(engine))
+                await self._call(self._writer, partial(self._transact, partial(self._make_life_lock, engine)))
             except OSError as error:
                 raise StorageError(f"cannot open {self.label}: {error}") from None
 
@@ -126,12 +127,11 @@ class Sqlite:
         except (OSError, sqlite3.Error, Unavailable) as error:
             raise StorageError(f"cannot back up to {path}: {error}") from None
 
-    def _make_life_lock(self, engine: int) -> None:
-        with self._writing():
-            if earlier := self._held.get(engine):
-                earlier.close()
-            locks.sweep(f"{self._path}-engine-")  # Left by engines that were killed while they were not registered.
-            self._held[engine] = locks.LifeLock(self._lock_of(engine), self._mode)
+    async def _make_life_lock(self, engine: int, _: Sql) -> None:
+        if earlier := self._held.get(engine):
+            earlier.close()
+        locks.sweep(f"{self._path}-engine-")  # Left by engines that were killed while they were not registered.
+        self._held[engine] = locks.LifeLock(self._lock_of(engine), self._mode)
 
     def _copy_file_to(self, path: str) -> None:
         with closing(sqlite3.connect(self._path)) as source:
@@ -155,16 +155,28 @@ class Sqlite:
         return StorageError(f"cannot use {self.label}: {error}") if lasting else error
 
     def _transact(self, work: Work[T], connection: Connection) -> T:
-        with self._writing():
-            return connection.run(work, "BEGIN IMMEDIATE")
+        with self._writer_in_use:
+            result = connection.run(work, WRITE)
+            if self._path != MEMORY and (now := time.monotonic()) - self._log_seen_at > _LOG_LOOK_INTERVAL:
+                self._log_seen_at = now
+                with suppress(OSError, sqlite3.Error):  # The work has committed, and a later commit tries again.
+                    if os.stat(self._log_path).st_size > _LOG_BYTES:
+                        connection.run(self._checkpoint, WRITE)
+            return result
 
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        # Before 3.51.3, SQLite can lose commits when one connection writes while another checkpoints
-        # (sqlite.org/wal.html, "The WAL-Reset Bug"). Checkpoints happen inside commits, so this rules it out.
-        turn = nullcontext() if self._write_lock is None else self._write_lock.turn(_LOCK_PATIENCE)
-        with turn, self._writer_in_use:
-            yield
+    async def _checkpoint(self, _: Sql) -> None:
+        """This runs in a write transaction, in place of SQLite's automatic checkpoints, which hold no such lock.
+
+        Before 3.51.3, SQLite can lose commits when one connection writes while another checkpoints
+        (sqlite.org/wal.html, "The WAL-Reset Bug").
+        """
+        with closing(sqlite3.connect(self._path, timeout=0)) as other:
+            self._set_durability(other)
+            other.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+
+    def _set_durability(self, connection: sqlite3.Connection) -> None:
+        connection.execute(f"PRAGMA synchronous = {'FULL' if self._durability == 'full' else 'NORMAL'}")
+        connection.execute(f"PRAGMA fullfsync = {int(self._durability == 'full')}")
 
     def _prepare_files(self) -> None:
         if self._path == MEMORY:
@@ -196,23 +208,18 @@ class Sqlite:
         version = connection.run(partial(schema.stored_format, label=self.label), "BEGIN")
         if not version and not self._create:
             raise StorageError(f"{self.label} holds no kit data; check the path")
-        if self._path != MEMORY and self._write_lock is None:
-            self._write_lock = locks.WriteLock(f"{self._path}-lock", self._mode)
-        connection.execute(f"PRAGMA synchronous = {'FULL' if self._durability == 'full' else 'NORMAL'}")
-        connection.execute(f"PRAGMA fullfsync = {int(self._durability == 'full')}")
-        connection.execute("PRAGMA journal_size_limit = 8000000").fetchall()
+        self._set_durability(connection)
+        connection.execute("PRAGMA wal_autocheckpoint = 0").fetchall()
+        connection.execute(f"PRAGMA journal_size_limit = {_LOG_BYTES}").fetchall()
         connection.execute("PRAGMA cache_size = -16000")
-        if connection.execute("PRAGMA journal_mode").fetchall() not in ([("wal",)], [("memory",)]):
-            with self._writing():
-                if connection.execute("PRAGMA journal_mode = WAL").fetchall() != [("wal",)]:
-                    raise StorageError(f"{self.label} cannot use a write-ahead log; put it on a local disk")
+        is_ready = connection.execute("PRAGMA journal_mode").fetchall() in ([("wal",)], [("memory",)])
+        if not is_ready and connection.execute("PRAGMA journal_mode = WAL").fetchall() != [("wal",)]:
+            raise StorageError(f"{self.label} cannot use a write-ahead log; put it on a local disk")
+        connection.execute("PRAGMA busy_timeout = 0").fetchall()  # `Connection.run` does the waiting.
         if version != schema.FORMAT:
             self._transact(partial(schema.migrate, label=self.label), connection)
 
     def _close_writer(self, connection: Connection) -> None:
-        # The last connection checkpoints as it closes. If the lock is busy, this is not the last.
-        with suppress(Unavailable), self._writing():
-            connection.close()
         with self._writer_in_use:
             connection.close()
 

@@ -13,6 +13,8 @@ import msgspec
 from .seam import Bulk, Rows, Work
 
 T = TypeVar("T")
+WRITE = "BEGIN IMMEDIATE"
+_LOCK_PATIENCE = 0.25
 _ROWS_PER_STATEMENT = 128
 _REWRITES = {
     r"= ANY\(\?\)": "IN (SELECT value FROM json_each(?))",
@@ -52,7 +54,7 @@ class Connection(sqlite3.Connection):
         coroutine, committed = work(self), False
         try:
             if begin is not None:
-                _execute(self, begin)
+                self._begin(begin)
             coroutine.send(None)
         except StopIteration as finished:
             if begin is not None:
@@ -66,6 +68,19 @@ class Connection(sqlite3.Connection):
             if self.in_transaction:
                 _execute(self, "ROLLBACK")
         raise AssertionError("store work may await nothing but its Sql")
+
+    def _begin(self, statement: str) -> None:
+        """Polls for the write lock, because SQLite's own waiting naps for much longer than a commit takes."""
+        pause, waited = 0.00005, 0.0
+        while True:
+            try:
+                _execute(self, statement)
+                return
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or waited > _LOCK_PATIENCE:
+                    raise
+            time.sleep(pause)
+            pause, waited = min(pause * 1.5, 0.001), waited + pause
 
     async def fetch(self, query: str, *parameters: Any) -> Rows:
         if list in map(type, parameters):

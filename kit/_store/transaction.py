@@ -15,6 +15,8 @@ from .schema import INBOX, JOURNAL, RUNS
 from .seam import Bulk, Rows, Sql
 
 _SAVE_RUN = RUNS.upsert("workflow", "queue", *list(RUNS.columns)[list(RUNS.columns).index("status") :])
+_LOCK_ONE = f"SELECT {COLUMNS} FROM kit_runs WHERE id = ? FOR UPDATE"
+_LOCK_MANY = f"SELECT {COLUMNS} FROM kit_runs WHERE id = ANY(?) ORDER BY id FOR UPDATE"
 _MOST_REMEMBERED = 8192
 _ADD_TO_INBOX = INBOX.upsert()
 APPEND_TURN = JOURNAL.insert()
@@ -50,7 +52,10 @@ class Transaction:
         self.moved_lines: dict[tuple[str, str], None] = {}
         """The queues and keys whose next run may now be ready."""
         self._known: dict[str, RunRow | None] = {}
-        self._remembered: dict[str, RunRow] = sql.memo()
+        memo = sql.memo()
+        self.registered: set[int] = memo.setdefault("engines", set())
+        """The engines that are known to be in `kit_engines`."""
+        self._remembered: dict[str, RunRow] = memo.setdefault("runs", {})
         """Rows as earlier transactions left them, which spares a busy run a query for each step."""
         if len(self._remembered) > _MOST_REMEMBERED:
             self._remembered.clear()
@@ -63,8 +68,8 @@ class Transaction:
         known, remembered = self._known, self._remembered
         if wanted := [id for id in ids if id not in remembered and id not in known]:
             known |= dict.fromkeys(wanted)
-            query = f"SELECT {COLUMNS} FROM kit_runs WHERE id = ANY(?) ORDER BY id FOR UPDATE"
-            for columns in await self.sql.fetch(query, wanted):
+            query, given = (_LOCK_ONE, wanted[0]) if len(wanted) == 1 else (_LOCK_MANY, wanted)
+            for columns in await self.sql.fetch(query, given):
                 remembered[columns[1]] = from_columns(columns)
                 del known[columns[1]]
 

@@ -4,7 +4,8 @@ import asyncio
 import logging
 import os
 import resource
-from contextlib import asynccontextmanager
+import sqlite3
+from contextlib import asynccontextmanager, closing
 
 import pytest
 
@@ -12,7 +13,7 @@ import kit
 from kit._engine.base import committer
 
 from ..support.ledger import eventually
-from ..support.sql import is_postgres, outside_connection, query, writers_turn
+from ..support.sql import is_postgres, outside_connection, query
 from ..support.workflows import collect, job, number, reaches, steps_of, worker
 
 
@@ -91,15 +92,28 @@ async def test_another_connection_holds_the_write_lock(database, ledger):
     await runs_and_callers_wait(write_lock_held(database), database, ledger)
 
 
-@asynccontextmanager
-async def sidecar_locked(path):
-    with writers_turn(path):
-        yield
-
-
-async def test_nothing_is_written_while_another_process_might_checkpoint(sqlite_path, ledger):
+async def test_no_connection_can_write_during_a_checkpoint(sqlite_path, ledger, monkeypatch):
     """A write beside a checkpoint is what SQLite's WAL-reset bug needs."""
-    await runs_and_callers_wait(sidecar_locked(sqlite_path), sqlite_path, ledger)
+    connect, refusals = sqlite3.connect, []
+
+    def try_to_write(statement):
+        if "wal_checkpoint" in statement:
+            with closing(connect(sqlite_path, timeout=0)) as outsider:
+                try:
+                    refusals.append(outsider.execute("BEGIN IMMEDIATE") and None)
+                except sqlite3.OperationalError as error:
+                    refusals.append(str(error))
+
+    def traced(*args, **options):
+        (connection := connect(*args, **options)).set_trace_callback(try_to_write)
+        return connection
+
+    monkeypatch.setattr(sqlite3, "connect", traced)
+    async with worker(sqlite_path, ledger, carry) as engine:
+        for _ in range(20):
+            await engine.run(carry(bytes(1_000_000)))
+            assert os.path.getsize(f"{sqlite_path}-wal") < 8_000_000
+    assert len(refusals) >= 3 and set(refusals) == {"database is locked"}
 
 
 async def fill_the_disk(database, ledger):

@@ -31,9 +31,9 @@ async def test_new_files_are_private_unless_the_database_is_shared(tmp_path, led
         (tmp_path / "x.sql").chmod(given)
     async with worker(str(tmp_path / "x.sql"), ledger) as engine:
         await engine.run(job())
-        names = [f"x.sql{suffix}" for suffix in ("", "-wal", "-shm", "-lock", "-engine-")]
+        names = [f"x.sql{suffix}" for suffix in ("", "-wal", "-shm", "-engine-")]
         assert modes(tmp_path) == dict.fromkeys(names, given or 0o600)
-    assert set(modes(tmp_path)) == {"x.sql", "x.sql-lock"}
+    assert set(modes(tmp_path)) == {"x.sql"}
 
 
 async def test_dead_engines_leave_no_lock_files(sqlite_path, tmp_path, ledger, spawn):

@@ -21,7 +21,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 async def files_made_by(location):
     async with kit.Engine(location) as engine:
         await engine.start(job())
-    return [str(path) for path in Path().rglob("*") if path.is_file() and not path.name.endswith("-lock")]
+    return [str(path) for path in Path().rglob("*") if path.is_file()]
 
 
 @pytest.mark.parametrize(

@@ -120,8 +120,6 @@ async def open_read_only_places(database, _):
     async with kit.Engine(database):
         pass
     folder = Path(database).parent
-    os.chmod(f"{database}-lock", 0o444)
-    await refused(database, "app.db-lock is read-only", folder)
     os.chmod(database, 0o444)
     await refused(database, "the file is read-only", folder)
     folder.chmod(0o555)
@@ -163,7 +161,7 @@ async def test_an_engine_refuses_to_be_used_after_fork(database, ledger, spawn):
 
 
 def is_being_written(path):
-    with closing(sqlite3.connect(f"{path}-lock", timeout=0)) as connection:
+    with closing(sqlite3.connect(path, timeout=0)) as connection:
         try:
             connection.execute("BEGIN IMMEDIATE")
         except sqlite3.OperationalError:

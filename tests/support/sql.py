@@ -45,6 +45,6 @@ async def query(database, text, *parameters):
 @contextmanager
 def writers_turn(path):
     """Holds the lock by which kit's writers take turns on a SQLite file."""
-    with closing(sqlite3.connect(f"{path}-lock", isolation_level=None, timeout=30)) as connection:
+    with closing(sqlite3.connect(path, isolation_level=None, timeout=30)) as connection:
         connection.execute("BEGIN IMMEDIATE")
         yield
