@@ -11,14 +11,11 @@ import anyio
 import msgspec
 from anyio.abc import TaskGroup, TaskStatus
 
-from ..._model.errors import StorageError
 from ..._model.values import failures
-from ..._replay.script import Script
 from ..._replay.unwinding import Unloaded
 from ..._store import engines, lifecycle, reads, turns
 from ..._store.room import Room
-from ..._store.rows import InboxItem, RunRow
-from ..._store.seam import Sql
+from ..._store.rows import RunRow
 from ..._store.transaction import Changes, Transaction
 from ..base import telemetry
 from ..base.committer import Committer, Job
@@ -29,6 +26,7 @@ from .admission import Admission
 from .cache import Cache
 from .dispatcher import Dispatcher
 from .executor import Executor
+from .loader import Loader
 from .membership import Membership
 from .quarantine import Quarantine
 from .run_machine import RunMachine
@@ -66,15 +64,14 @@ class Worker:
         self._runs: dict[str, RunMachine] = {}
         self._given_up: set[str] = set()
         self._alarms: dict[RunMachine, Alarm] = {}
-        self._loads: asyncio.Queue[tuple[RunMachine, orders.Load]] = asyncio.Queue()
-        self._loading = 0
+        self._loader = Loader(self, committer, environment, self._dispatcher.dispatch)
         self._foreign_change, self._peers_changed = asyncio.Event(), asyncio.Event()
         self._tasks: TaskGroup | None = None
 
     async def run(self, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
         async with anyio.create_task_group() as self._tasks:
             if self.state == "joining":
-                self._tasks.start_soon(self._start_loads, self._tasks)
+                self._tasks.start_soon(self._loader.run, self._tasks)
                 self._committer.room = self._room
                 await self._membership.join()
                 await self._dispatcher.survey()
@@ -88,7 +85,7 @@ class Worker:
     @property
     def idle(self) -> bool:
         """Whether it waits for nothing but time, input or steps."""
-        return self.state != "joining" and not self._scheduler.ready and not self._loading
+        return self.state != "joining" and not self._scheduler.ready and not self._loader.count
 
     @property
     def stored(self) -> bool:
@@ -125,7 +122,7 @@ class Worker:
         return self._admission.room(self._dispatcher.backlog, _CLAIMED_AT_ONCE - len(self._scheduler.ready))
 
     def _keeps_up(self) -> bool:
-        return len(self._scheduler.ready) + self._loading + self._committer.backlog < _SHORT_BACKLOG
+        return len(self._scheduler.ready) + self._loader.count + self._committer.backlog < _SHORT_BACKLOG
 
     # Telling runs what happens
 
@@ -225,35 +222,6 @@ class Worker:
 
     # Carrying out their orders
 
-    def _load(self, run: RunMachine, order: orders.Load) -> None:
-        """Orders come from loop callbacks, and with sniffio installed anyio can start a task only from a task."""
-        self._loading += 1
-        self._loads.put_nowait((run, order))
-
-    async def _start_loads(self, tasks: TaskGroup) -> None:
-        while True:
-            tasks.start_soon(self._read, *await self._loads.get())
-
-    async def _read(self, run: RunMachine, load: orders.Load) -> None:
-        async def read(sql: Sql) -> tuple[Script, list[InboxItem]]:
-            pk, after, up_to = run.row.pk, load.inbox_after, load.inbox_up_to
-            journal = [] if load.first_turn is None else await reads.turns(sql, pk, load.first_turn)
-            return Script(journal, load.first_turn or 0), await reads.inbox(
-                sql, pk, after, up_to
-            ) if after < up_to else []
-
-        try:
-            self.tell(run, run.loaded, load, *await self._committer.read(read), self._environment.now())
-        except reads.Damaged as damage:
-            self.tell(run, run.block, str(damage), self._environment.now())
-        except StorageError:
-            raise
-        except Exception as error:
-            self.give_up(run, error)
-        finally:
-            self._loading -= 1
-            self._dispatcher.dispatch()
-
     def _commit(self, run: RunMachine, order: orders.Commit) -> None:
         commit, advance = _RunCommit(self, run, order.advance, self._settings.check_start), order.advance
         self._committer.submit(Job(commit.work, advance.touches(), commit.done, None, advance.size, commit.on_fault))
@@ -305,7 +273,7 @@ class _RunCommit(msgspec.Struct, gc=False):
 
 
 _CARRY_OUT: dict[type, Callable[[Worker, RunMachine, Any], None]] = {
-    orders.Load: Worker._load,
+    orders.Load: lambda worker, run, order: worker._loader.load(run, order),
     orders.Commit: Worker._commit,
     orders.Queue: lambda worker, run, order: worker.executor.queue(run, order.step),
     orders.Start: Worker._start,
