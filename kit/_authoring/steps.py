@@ -4,6 +4,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Awaitable, Callable, Coroutine, Generator
+from operator import attrgetter
 from types import CoroutineType, FunctionType, MethodType
 from typing import Any, ParamSpec, Protocol, TypeAlias, TypeVar, overload
 
@@ -99,10 +100,11 @@ class StepCall(Deferred[Any]):
 
     def issue(self, execution: Execution) -> PendingStep:
         self.used = True
-        step, given, named = self.step, self._given, self._named
+        step, given = self.step, self._given
         if given is None:
             raise UsageError(f"this call of {step.name}() has already been awaited; call the step again to repeat it")
-        self._given, self._named = None, {}
+        named, self._given = self._named, None
+        del self._named
         fingerprint = Arguments(named, step.signature.defaults, step.receiver).fingerprint() if step.check_args else b""
         return execution.issue_step(step.name, fingerprint, step.signature.result, step, given)
 
@@ -125,10 +127,12 @@ class StepCall(Deferred[Any]):
     def __class__(self) -> type[Any]:
         return CoroutineType  # Libraries ask `inspect.iscoroutine` whether to await what a function returned.
 
-    def __getattr__(self, name: str) -> Any:
-        if not name.startswith("cr_") and name not in ("__name__", "__qualname__"):
-            raise AttributeError(f"this call of a step has no {name!r}; put `await` before it to get its result")
-        return getattr(self.coroutine(), name) if name.startswith("cr_") else self.step.name
+    # What `inspect` reads of a coroutine. A `__getattr__` would slow every other attribute.
+    cr_await, cr_code, cr_frame, cr_running, cr_suspended = (
+        property(attrgetter(f"_inspected.cr_{name}")) for name in ("await", "code", "frame", "running", "suspended")
+    )
+    _inspected = property(Deferred.coroutine)
+    __name__ = property(attrgetter("step.name"))
 
     def __del__(self) -> None:
         if not self.used and self._execution is not None and self._execution.live:

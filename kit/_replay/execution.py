@@ -23,7 +23,7 @@ from . import divergence, endings, events, hooks, stacks
 from .calls import PendingStep, wait_for
 from .loop import misuse, running
 from .script import Script
-from .state import Blocked, Output, Program, RunState
+from .state import NOTHING, Blocked, Output, Program, RunState
 from .stopping import Leftovers
 
 _REPLAYED_AT_ONCE = 128
@@ -77,7 +77,7 @@ class Execution(RunState):
                 if self.output.calls != turn.calls or (self.ending is not None) != turn.ended:
                     divergence.check(self, turn, self.output.calls)
                 self.recorded = None
-        self._answered = frozenset()
+        self._answered = NOTHING
         return True
 
     def deliver(self, event: Event, wall: int, budget: int) -> tuple[Turn, Output] | None:
@@ -103,7 +103,7 @@ class Execution(RunState):
         # What refers back to this object is let go, so that it is freed without the garbage collector.
         self.recorded = self.error = self.main = self._on_intrusion = self._misuse = None
         self.blamed.clear()
-        self.incidents.clear()
+        self.incidents = ()
 
     def incident(self, error: BaseException) -> Incident:
         """For the logs, once the workflow has ended: `error`, with steps' own exceptions as causes in place of text."""

@@ -25,6 +25,7 @@ from .unwinding import Continuing, Forever, Unloaded, is_continuing
 
 log = logging.getLogger("kit")
 _INCIDENTS_KEPT = 8
+NOTHING: frozenset[str] = frozenset()
 
 
 class Blocked(Exception):
@@ -91,9 +92,9 @@ class RunState:
         self.channels: dict[ChannelKey, Channel] = {}
         self.pending: dict[str, Pending] = {}
         # What the loaded history holds
-        self._answered: frozenset[str] = frozenset()
+        self._answered: frozenset[str] = NOTHING
         """Calls whose end is in it, so that they will not be executed."""
-        self._marked_patches: frozenset[str] = frozenset()
+        self._marked_patches: frozenset[str] = NOTHING
         self._patches: dict[str, bool] = {}
         # How it ends
         self.cancelled: Cancelled | None = None
@@ -105,7 +106,7 @@ class RunState:
         self.failed_at = 0
         """For a failed run, the turn where the failure began."""
         self.blamed: dict[int, tuple[BaseException, int]] = {}
-        self.incidents: list[tuple[BaseException, Incident]] = []
+        self.incidents: tuple[tuple[BaseException, Incident], ...] = ()
         """The latest errors that steps have raised in the workflow, each with the exception that it stands for."""
         self.fault: Blocked | None = None
         self._misuse: UsageError | None = None
@@ -200,7 +201,7 @@ class RunState:
         self.blamed.setdefault(id(error), (error, seq))
 
     def stands_for(self, error: BaseException, incident: Incident) -> None:
-        self.incidents = [*self.incidents[1 - _INCIDENTS_KEPT :], (error, incident)]
+        self.incidents = (*self.incidents[1 - _INCIDENTS_KEPT :], (error, incident))
 
     def is_unwinding(self, error: BaseException) -> bool:
         """Whether `error` only clears the stack, for unloading or `continue_as_new`, and is no failure."""

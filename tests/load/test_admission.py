@@ -1,6 +1,7 @@
 """A backlog stays in the database, and harms neither its own runs nor others."""
 
 import asyncio
+import random
 import threading
 from collections import Counter
 
@@ -11,6 +12,7 @@ from kit.testing import Sandbox
 
 from ..support import HOUR, MINUTE
 from ..support.ledger import eventually
+from .costs import counting
 
 go = kit.Signal("go")
 
@@ -220,3 +222,92 @@ async def test_a_run_whose_replay_is_dear_outlasts_cheap_ones_in_memory():
             await run.send(go)
             await run.result()
     assert loads == {5_000_000: 1, 0: 2}
+
+
+@kit.workflow(timeout=2 * MINUTE)
+async def twice(label: str, again: bool = True) -> None:
+    if again:
+        kit.continue_as_new(twice(label, False))
+    await labelled(label)
+
+
+@kit.step
+async def labelled(label: str) -> None:
+    await kit.sleep(MINUTE)
+
+
+async def test_a_continuation_does_not_time_out_for_waiting():
+    async with Sandbox([twice], max_steps=1) as box:
+        await start_many(box, lambda: twice(""), 60)
+        await box.advance(2 * HOUR)
+        assert await statuses(box.engine) == {"completed": 60}
+
+
+@pytest.mark.parametrize("again", [False, True])
+async def test_the_runs_of_a_key_keep_their_order_in_a_crowd(again):
+    async with Sandbox([twice], queues=[kit.RunQueue("default", per_key=1)], max_steps=1) as box:
+        for number in range(3):
+            await asyncio.gather(
+                *(box.engine.start(twice(f"{key} {number}", again), queue_key=f"{key}") for key in range(50))
+            )
+        await box.advance(3 * HOUR)
+        order = [call["label"].split() for call in box.calls(labelled)]
+    assert [number for _, number in sorted(order, key=lambda it: it[0])] == ["0", "1", "2"] * 50
+
+
+async def test_a_run_that_waits_for_room_counts_once_against_a_rate():
+    async with Sandbox([twice], queues=[kit.RunQueue("default", rate=(50, 9 * HOUR))], max_steps=1) as box:
+        await start_many(box, lambda: twice("", False), 50)
+        await box.advance(HOUR)
+        assert await statuses(box.engine) == {"completed": 50}
+
+
+async def test_crowded_children_that_share_a_key_outlive_their_parent():
+    @kit.workflow
+    async def parent() -> None:
+        for _ in range(50):
+            await kit.start(later(True), "abandon", queue_key="k", signal=(go,))
+        await kit.sleep(1)
+
+    async with Sandbox([parent, later], resources=[Gauge()], max_steps=1) as box:
+        await box.run(parent(), queue_key="k")
+        await box.advance(HOUR)
+        assert await statuses(box.engine) == {"completed": 51}
+
+
+async def test_a_suspect_can_be_paused_and_resumed_at_once():
+    async with Sandbox([job], resources=[Gauge()]) as box:
+        runs = await start_many(box, job, 3)
+        for _ in range(2):
+            await box.crash()
+        await asyncio.gather(*(action() for run in runs for action in (run.pause, run.resume)))
+        await box.advance(HOUR)
+        assert await statuses(box.engine) == {"completed": 3}
+
+
+async def test_idle_queues_cost_no_queries(database):
+    async def queries(idle):
+        queues = [kit.RunQueue(f"q{number}") for number in range(idle)]
+        with counting() as counts:
+            async with kit.Engine(database, [wide], queues=queues) as engine:
+                await engine.run(wide(0), queue="q0")
+        return counts["queries"]
+
+    await queries(10)
+    assert await queries(1000) < 2 * await queries(10)
+
+
+async def test_signals_of_many_names_are_taken_in_the_order_sent():
+    names = [kit.Signal(f"s{number}", int) for number in range(40)]
+
+    @kit.workflow
+    async def listener() -> list[int]:
+        await go.receive()
+        return [await it for it in asyncio.as_completed([signal.receive() for signal in names * 2])]
+
+    async with Sandbox([listener]) as box:
+        run = await box.start(listener())
+        for number, signal in enumerate(random.Random(0).sample(names * 2, 80)):
+            await run.send(signal, number)
+        await run.send(go)
+        assert await box.finish(run) == list(range(80))

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 import time
 
 import pytest
@@ -9,7 +10,7 @@ import pytest
 import kit
 from kit._engine.worker import watchdog
 
-from ..support.ledger import eventually
+from ..support.ledger import Ledger, eventually
 from ..support.workflows import collect, job, number, poison, reaches, serve, steps_of, work, worker
 
 
@@ -194,3 +195,29 @@ async def test_a_workflow_that_spins_is_blocked_with_its_line(sqlite_path, ledge
             await engine.run(spin())
         await neighbour.send(number, 7)
         assert await neighbour.result() == [7]
+
+
+@kit.step
+async def freeze_own_process() -> None:
+    kit.resource(Ledger).note("frozen", os.getpid())
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+@kit.workflow
+async def freezing() -> None:
+    await freeze_own_process()
+
+
+async def serve_freezing(database, ledger):
+    async with worker(database, ledger, freezing, lease=0.5):
+        await ledger.shows("leave")
+
+
+async def test_a_step_that_freezes_every_engine_blocks_its_run(postgres_url, ledger, spawn):
+    async with worker(postgres_url, ledger) as bystander:
+        run = await bystander.start(freezing(), queue="default")
+        for _ in range(4):
+            spawn(serve_freezing, postgres_url)
+        with pytest.raises(kit.RunBlocked, match="died or froze 4 times"):
+            await run.result()
+    assert ledger.count("frozen") == 4

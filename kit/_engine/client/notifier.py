@@ -7,8 +7,10 @@ import asyncio
 import math
 import time
 from collections.abc import Iterable, Iterator
-from typing import Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Literal, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
+
+import msgspec
 
 from ..._model.records import Ending, Status
 from ..._store import reads
@@ -26,7 +28,7 @@ _SWEPT_PER_SECOND = 2000
 _CHECKED_PER_SECOND = 20_000
 
 
-class Mark(NamedTuple):
+class Mark(msgspec.Struct, frozen=True, gc=False):
     """How many commits had been heard of: this engine's to one run, and other engines' to any."""
 
     own: int

@@ -192,13 +192,12 @@ class Attempt:
             verdict.log(
                 logging.WARNING, "has passed its timeout, but its thread cannot be stopped; a retry waits for it"
             )
-            await asyncio.wrap_future(overrun)
-            if (
-                loan is not None
-                and not isinstance(error, ChangedSharedObject)
-                and (late := await self._complaint(loan))
-            ):
-                raise late  # It is too late to fail the step, so this blocks the run.
+            await self._outlast(overrun, None if isinstance(error, ChangedSharedObject) else loan)
+
+    async def _outlast(self, thread: concurrent.futures.Future[None], loan: Loan | None) -> None:
+        await asyncio.wrap_future(thread)
+        if loan is not None and (complaint := await self._complaint(loan)):
+            raise complaint  # It is too late to fail the step, so this blocks the run.
 
     async def _call(self, verdict: Verdict) -> tuple[Any, BaseException | None]:
         """What the step's function returned, or what it raised."""

@@ -22,8 +22,11 @@ class Quarantine(Generic[T]):
         self._trial: tuple[T, Cancellable] | None = None
 
     def add(self, suspect: T, crashes: int) -> None:
-        self._waiting[suspect] = crashes
-        self._try_next()
+        if self._trial is not None and self._trial[0] is suspect:  # Its turn came while it was committing.
+            self._put_on_trial(suspect)
+        else:
+            self._waiting[suspect] = crashes
+            self._try_next()
 
     def discharge(self, suspect: T) -> None:
         self._waiting.pop(suspect, None)

@@ -24,7 +24,7 @@ from ..._replay.calls import PendingStep
 from ..._replay.execution import Execution
 from ..._replay.script import Script
 from ..._replay.state import Blocked, Output
-from ..._store.rows import Gate, InboxItem, RunRow
+from ..._store.rows import InboxItem, RunRow
 from ..._store.transaction import Changes
 from ..._store.turns import Advance, GiveBack, HeldUp, Park, Renew
 from ..base.settings import Settings
@@ -39,7 +39,7 @@ RunState: TypeAlias = Literal[
 ]
 RUN_MOVES: dict[RunState, tuple[RunState, ...]] = {
     "parked": ("suspect", "loading", "turning", "committing", "gone"),
-    "suspect": ("committing", "gone"),
+    "suspect": ("loading", "turning", "committing", "gone"),
     "loading": ("replaying", "turning", "committing", "draining", "gone"),
     "replaying": ("turning", "committing", "draining", "gone"),
     "turning": ("loading", "committing", "working", "draining", "gone"),
@@ -231,7 +231,8 @@ class RunMachine:
 
     def granted(self, step: PendingStep) -> None:
         # A stalled run is not blamed for a crash, so it stops being stalled before the step starts.
-        if self.row.details.stalled_at is not None or (self._in_flight and self._in_flight.held_up):
+        is_stalled = self.row.details.stalled_at is not None or (self._in_flight and self._in_flight.held_up)
+        if is_stalled or self.row.status in HALTED:
             self.steps.reserve(step)
             self._stir()
         else:
@@ -253,7 +254,10 @@ class RunMachine:
 
     def sync(self) -> None:
         """Commit even with no new turn, which also tells for sure what other engines have done to the run."""
-        if self.state != "parked":
+        if self.state == "suspect":
+            self._next_advance()
+            self._commit()
+        elif self.state != "parked":
             self._wants_sync = True
             self._stir()
 
@@ -267,10 +271,11 @@ class RunMachine:
 
     def give_back(self, since: int) -> None:
         """Its steps have all waited for slots `since` then, behind more than this engine should hold."""
-        is_untouched = self._journal == "untouched"
-        if self.row.gate == Gate.SLOT and not is_untouched:  # The line has no place for a run that holds a key.
-            self.stall(since)
+        row = self.row
+        if row.queue_key is not None or self._settings.queues[row.queue].rate is not None:
+            self.stall(since)  # Going back into line would cost it its place among its key, or another start.
             return
+        is_untouched = self._journal == "untouched" and not row.details.earlier_turns
         timer, waits = self.execution.timers.earliest(), tuple(self.steps.waits_for_slots())
         wake_at = _earliest(NEVER if timer is None else timer.due, self.steps.next_retry())
         self.steps.withdraw_all()
@@ -330,6 +335,8 @@ class RunMachine:
                 self.steps.ask(execution.open_steps())
                 self._agenda.inbox.offer(execution.channels)
                 self._enter("turning")
+            elif self.state != "turning":
+                return
             if self._delivering is not None:
                 self._keep(execution.proceed(_CALLBACKS_PER_VISIT), now)
             elif self.row.status in HALTED or execution.loop.closed:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import OrderedDict, defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +21,8 @@ class Scheduler:
         committer: Committer,
         environment: Environment,
     ) -> None:
-        self.ready: OrderedDict[RunMachine, None] = OrderedDict()
+        self.ready: deque[RunMachine] = deque()
+        self._members: set[RunMachine] = set()
         self.seconds_spent: dict[RunMachine, float] = defaultdict(float)
         """In each run's code, which is about what a replay of it would take."""
         self._tell = tell
@@ -35,7 +36,9 @@ class Scheduler:
         self._busy_slices = 0
 
     def add(self, run: RunMachine) -> None:
-        self.ready[run] = None
+        if run not in self._members:
+            self._members.add(run)
+            self.ready.append(run)
         if not self._slice_is_due:
             self._slice_is_due = True
             self._environment.call_for_turns(self._loop, self._run_slice)
@@ -50,7 +53,6 @@ class Scheduler:
         self._run_slice()
 
     def forget(self, run: RunMachine) -> None:
-        self.ready.pop(run, None)
         self.seconds_spent.pop(run, None)
 
     def stop(self) -> None:
@@ -61,7 +63,8 @@ class Scheduler:
         deadline = clock + self._environment.slice_seconds
         try:
             while ready and clock < deadline:
-                run, began = ready.popitem(last=False)[0], clock
+                run, began = ready.popleft(), clock
+                self._members.remove(run)
                 self._watchdog.watch(run.execution)
                 self._tell(run, run.visit, self._environment.now())
                 clock = time.perf_counter()

@@ -121,13 +121,14 @@ class Steps:
                 heapq.heappush(self.backoffs, (step.retry_at, step.issued.id, step))
             else:
                 carried.append(step)
-        self.asked = {}
+        self.asked.clear()
         return carried
 
     def act(self) -> list[Done]:
         """Queue or stop some of the released steps. Returns the outcomes of those that stop without an attempt."""
         stopped: list[Done] = []
-        steps, self.released = self.released[:_ACTED_ON_AT_ONCE], self.released[_ACTED_ON_AT_ONCE:]
+        steps = self.released[:_ACTED_ON_AT_ONCE]
+        del self.released[:_ACTED_ON_AT_ONCE]
         for step in steps:
             state = self.states[step]
             if state == "running" and step.stopping:
@@ -146,8 +147,9 @@ class Steps:
         return stopped
 
     def start_reserved(self) -> None:
-        while self.reserved:
-            self.start(self.reserved.popitem()[0])
+        for step in self.reserved:
+            self.start(step)
+        self.reserved.clear()
 
     def withdraw_all(self) -> None:
         """Start nothing more. What has not begun is asked for again, should the run go on."""
