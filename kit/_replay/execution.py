@@ -8,7 +8,6 @@ is the same path with recorded events, plus a check that the same calls were iss
 - After `Blocked` is raised the state is void, and the only thing left to do is `unload`.
 """
 
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextvars import Context
 
@@ -33,11 +32,12 @@ _REFUSALS = 100
 class Execution(RunState):
     __slots__ = ("_leftovers", "_script", "_turn", "_turn_began", "length")
 
-    def __init__(self, run_id: str, program: Program, on_intrusion: Callable[[], None] | None = None) -> None:
+    def __init__(self, run_id: str, program: Program, on_intrusion: Callable[[str], None] | None = None) -> None:
         super().__init__(run_id, program, on_intrusion)
         self.length = 0
         """The number of turns so far, which is also the next one's seq."""
-        self._script: deque[tuple[int, Turn]] = deque()
+        self._script: list[tuple[int, Turn]] = []
+        """The turns to replay, last first."""
         self._turn: Turn | None = None
         self._turn_began = 0
         self._leftovers: Leftovers | None = None
@@ -49,7 +49,7 @@ class Execution(RunState):
 
     def load(self, script: Script) -> None:
         """Queue the next recorded turns for `replay`."""
-        self._script += script.turns
+        self._script[:0] = reversed(script.turns)
         self.length += script.length
         # Even with an empty set, `|` would copy a long history's answers on the host's loop.
         self._answered = self._answered | script.answered if self._answered else script.answered
@@ -69,7 +69,7 @@ class Execution(RunState):
         with self.loop:
             while (turn := self.recorded) is not None or script:
                 if turn is None:
-                    self.seq, turn = script.popleft()
+                    self.seq, turn = script.pop()
                     self.recorded = turn
                     self._begin(turn)
                 if not self._run(stop):

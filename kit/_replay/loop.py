@@ -185,7 +185,7 @@ class Loop(asyncio.AbstractEventLoop):
             self._ready.appendleft(handle)
         else:
             self._ready.append(handle)
-            if not args and hooks.rejects_a_future(callback, self):
+            if not args and self.tasks and hooks.rejects_a_future(callback, self):
                 foreign_future(stacks.line_of(self.branch()))  # The task is about to raise that at its await.
         return handle
 

@@ -24,13 +24,18 @@ class _Pace(IntEnum):
     NEXT_TURN = 2
 
 
+_USUAL_PACE = _Pace.EVERY_PASS  # Looking up an enum's member is slow on 3.11.
+
+
 class Scopes:
+    __slots__ = ("_countdown", "_fruitful", "_pace", "_ready", "polls", "wakeups")
+
     def __init__(self, ready: deque[Handle]) -> None:
         self.polls: list[Handle] = []
         self.wakeups: list[tuple[str, list[Handle]]] = []
         self._ready = ready
         self._countdown = 0
-        self._pace = _Pace.EVERY_PASS
+        self._pace = _USUAL_PACE
         self._fruitful = False
 
     def add_poll(self, handle: Handle) -> None:

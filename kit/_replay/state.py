@@ -71,7 +71,7 @@ class RunState:
         "started_at", "successor", "successor_program", "timeout", "timers",
     )  # fmt: skip
 
-    def __init__(self, run_id: str, program: Program, on_intrusion: Callable[[], None] | None) -> None:
+    def __init__(self, run_id: str, program: Program, on_intrusion: Callable[[str], None] | None) -> None:
         self.run_id = run_id
         self.program = program
         self.loop = Loop(self)  # type: ignore[abstract]
@@ -236,4 +236,4 @@ class RunState:
 
     def intruded(self) -> None:
         if (tell_owner := self._on_intrusion) is not None:
-            tell_owner()
+            tell_owner(self.run_id)

@@ -31,6 +31,8 @@ class Timer:
 
 
 class Timers:
+    __slots__ = ("_created", "_heap", "pending")
+
     def __init__(self) -> None:
         self.pending: dict[str, Timer] = {}
         self._heap: list[tuple[int, int, str]] = []

@@ -163,6 +163,7 @@ class InboxItem(Record):
 
 
 _decode_details = msgspec.msgpack.Decoder(Details).decode
+_STATUS_TEXTS = {status: status.value for status in Status}
 _STATUSES = {status.value: status for status in Status}
 
 
@@ -179,5 +180,5 @@ def from_columns(columns: Sequence[Any]) -> RunRow:
 
 def to_columns(row: RunRow) -> list[Any]:
     columns = list(msgspec.structs.astuple(row))
-    columns[8], columns[-1] = str(row.status), encode(row.details)
+    columns[8], columns[-1] = _STATUS_TEXTS[row.status], encode(row.details)
     return columns

@@ -95,8 +95,8 @@ class FakeEnvironment(Environment):
         mock = self.mocks.get(step)
         return (step.function, step.is_async) if mock is None else (mock, is_async(mock))
 
-    async def wait_for_run(self, run_id: str, changed: asyncio.Future[None]) -> None:
-        await (self._wait if step_scope.get() is None else super().wait_for_run)(run_id, changed)
+    def wait_for_run(self, run_id: str, changed: asyncio.Future[None]) -> Awaitable[None]:
+        return (self._wait if step_scope.get() is None else super().wait_for_run)(run_id, changed)
 
     def stir(self) -> None:
         self.stirred.set()

@@ -31,7 +31,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 1.0
 _WARN_EVERY = 10.0
 
 
-class Job(msgspec.Struct, eq=False):
+class Job(msgspec.Struct, eq=False, gc=False):
     """`done` hears the result in commit order. A caller's job has a `future` instead, and may be refused."""
 
     work: Callable[[Transaction], Awaitable[Any]]

@@ -6,7 +6,7 @@ import heapq
 import itertools
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Protocol
 
 from ..._authoring.step_scope import step_scope
@@ -109,9 +109,9 @@ class Environment:
         """The function to call for an attempt of `step`, and whether it is async."""
         return step.function, step.is_async
 
-    async def wait_for_run(self, run_id: str, changed: asyncio.Future[None]) -> None:
+    def wait_for_run(self, run_id: str, changed: asyncio.Future[None]) -> Awaitable[None]:
         scope = step_scope.get()
-        await (changed if scope is None else scope.wait_for_run(changed))
+        return changed if scope is None else scope.wait_for_run(changed)
 
     def opening(self, controls: Controls) -> None:
         """Called as an engine opens."""

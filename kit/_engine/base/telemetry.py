@@ -41,7 +41,7 @@ def log_outcomes(changes: Changes, is_awaited: Callable[[str], bool]) -> None:
             level = logging.INFO if is_awaited(run_id) else logging.WARNING if row.parent else logging.ERROR
             incident = changes.incidents.get(run_id) or Incident(failures.error_of(ending, run_id), Context())
             _log(level, row, incident, "%s%s", ending.status, f": {row.details.error}" if ending.failure else "")
-        else:
+        elif log.isEnabledFor(logging.DEBUG):
             _log(logging.DEBUG, row, None, "%s", ending.status)
 
 

@@ -37,12 +37,15 @@ def conclusion(
     if incident is not None and workflow.retry is not None and not details.cancelling:
         tries = Tries(details.attempt - 1, 0, details.waited, details.last_wait)
         elapsed = now - (details.first_attempt_at or details.started_at or now)
+        trace = incident.error.__traceback__
         try:
             trial = Trial(workflow.retry, tries, workflow.function, *workflow.arguments_of(created))
             again = contextvars.Context().run(trial.judge, None, error, elapsed)
         except BaseException as final:
             if final is not error:
-                ending, incident = failures.failed(final), Incident(final, incident.context)
+                ending = failures.failed(final)
+            # These frames lead to the commit that will hold the incident, and that cycle would never be collected.
+            incident = Incident(final.with_traceback(trace), incident.context)
         else:
             invocation = Invocation(created.workflow, created.arguments, b"", created.positional)
             return Renew(invocation, _unread(execution), again.wait), incident

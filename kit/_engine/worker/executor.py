@@ -4,7 +4,7 @@ import asyncio
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 from weakref import WeakValueDictionary
 
 import anyio
@@ -31,13 +31,16 @@ class Runs(Protocol):
     def give_up(self, run: RunMachine, error: BaseException) -> None: ...
 
 
-class _Ticket(msgspec.Struct, eq=False):
+class _Ticket(msgspec.Struct, eq=False, gc=False):
     """An attempt, and the slots that it needs in order. It holds the first `held`, and may be in line for the next."""
 
     attempt: Attempt
     lane: Lane
-    needs: "list[Slots[_Ticket]]"
+    needs: "_Needs"
     held: int = 0
+
+
+_Needs: TypeAlias = tuple[Slots[_Ticket], ...]
 
 
 class Executor:
@@ -58,7 +61,7 @@ class Executor:
         self.resources = settings.resources
         self.sharing = Sharing(committer)
         self.is_being_cancelled = is_being_cancelled
-        # Not anyio's default limiter, which the host's web framework also draws on. `_threads` is the limit.
+        # Not anyio's default limiter, which the host's web framework also draws on. Slots are the limit.
         self.any_number_of_threads = anyio.CapacityLimiter(math.inf)
         self.process_is_exiting = self.closed = False
         self.started: dict[Attempt, _Ticket] = {}
@@ -68,7 +71,8 @@ class Executor:
         self._runs = runs
         self._tickets: dict[PendingStep, _Ticket] = {}
         self._async_steps: Slots[_Ticket] = Slots("slot", settings.max_steps, spare=True)
-        self._threads: Slots[_Ticket] = Slots("thread", settings.max_threads, spare=True)
+        self._for_async_steps: _Needs = (self._async_steps,)
+        self._for_plain_steps: _Needs = (Slots("thread", settings.max_threads, spare=True),)
         self._own_slots: WeakValueDictionary[object, Slots[_Ticket]] = WeakValueDictionary()
         self._to_sync: dict[RunMachine, None] = {}
 
@@ -76,12 +80,11 @@ class Executor:
 
     def queue(self, run: RunMachine, step: PendingStep) -> None:
         attempt = Attempt(self, run, step)
-        needs = [self._async_steps if attempt.is_async else self._threads]
+        needs = self._for_async_steps if attempt.is_async else self._for_plain_steps
         if (limit := attempt.step.concurrency) is not None:
             key = attempt.step.identity, limit
-            needs.insert(
-                0, self._own_slots.get(key) or self._own_slots.setdefault(key, Slots("concurrency", limit, False))
-            )
+            own = self._own_slots.get(key) or self._own_slots.setdefault(key, Slots("concurrency", limit, False))
+            needs = (own, *needs)
         ticket = self._tickets[step] = _Ticket(attempt, run.row.lane, needs)
         if self._take_slots(ticket):
             run.granted(step)
@@ -164,8 +167,8 @@ class Executor:
 
     def _take_slots(self, ticket: _Ticket) -> bool:
         """Returns whether it has them all."""
-        for slots in ticket.needs[ticket.held :]:
-            if not slots.take(ticket.lane):
+        while ticket.held < len(ticket.needs):
+            if not (slots := ticket.needs[ticket.held]).take(ticket.lane):
                 run = ticket.attempt.run
                 # A suspect on trial goes first, since the other suspects wait for it.
                 slots.join_line(ticket, ticket.lane, limits.PRIORITY if run.row.details.on_trial else run.row.priority)

@@ -71,7 +71,9 @@ class RunMachine:
         "execution", "orders", "row", "state", "steps",
     )  # fmt: skip
 
-    def __init__(self, row: RunRow, engine: int, settings: Settings, on_intrusion: Callable[[], None] | None) -> None:
+    def __init__(
+        self, row: RunRow, engine: int, settings: Settings, on_intrusion: Callable[[str], None] | None
+    ) -> None:
         self.state: RunState = "parked"
         self.orders: deque[Order] = deque()
         self.row = row

@@ -155,18 +155,18 @@ class Worker:
             if (run := self._runs.get(row.id)) is not None and run.row is not row:
                 self.tell(run, run.changed, row, changes)
             if row.owner == self.id:
-                self._observe_owned(row, changes)
+                self._observe_owned(row, run, changes)
             elif row.closed_at is not None:
                 self._admission.closed(row)
         self._dispatcher.observe(changes)
 
-    def _observe_owned(self, row: RunRow, changes: Changes) -> None:
-        if (run := self._runs.get(row.id)) is not None:
+    def _observe_owned(self, row: RunRow, run: RunMachine | None, changes: Changes) -> None:
+        if run is not None and run.state != "gone":
             self._admission.own(run)
             if not row.details.crashes:
                 self._quarantine.discharge(run)
         elif row.id not in self._given_up:
-            run = self._runs[row.id] = RunMachine(row, self.id, self._settings, partial(self._intruded, row.id))
+            run = self._runs[row.id] = RunMachine(row, self.id, self._settings, self._intruded)
             self.tell(run, run.changed, row, changes)
 
     def notice_foreign_change(self) -> None:
