@@ -209,11 +209,10 @@ def _grant(tx: Transaction, row: RunRow, claimant: Claimant) -> None:
 
 async def settle(tx: Transaction) -> None:
     """End a transaction. What it made runnable goes straight to its own engine, which saves a commit."""
-    claimant = tx.claimant
-    while True:
+    while tx.changes.rows or tx.moved_lines:
         if tx.moved_lines:
             await _move_lines(tx)
-        if claimant is None or claimant.runs <= 0:
+        if (claimant := tx.claimant) is None or claimant.runs <= 0:
             break
         runnable = [row for row in tx.changes.rows.values() if row.owner is None and _is_for(claimant, row, tx.now)]
         if not runnable or not await _is_registered(tx, claimant):

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -45,7 +46,7 @@ class Changes(msgspec.Struct):
 class Transaction:
     def __init__(self, sql: Sql, now: int, room: Room | None = None) -> None:
         self.sql = sql
-        self.claimant = None if room is None else Claimant(room)
+        self._room = room
         self.now = now
         self.keeps_replaced = False
         self.changes = Changes(now)
@@ -62,6 +63,10 @@ class Transaction:
         self._unsaved: dict[int, RunRow] = {}
         self._writes: dict[Bulk, list[Sequence[Any]]] = defaultdict(list)
         self._pks: Iterator[int] = iter(())
+
+    @cached_property
+    def claimant(self) -> Claimant | None:
+        return None if self._room is None else Claimant(self._room)
 
     async def prefetch(self, ids: Iterable[str]) -> None:
         """Lock these runs in one query, and in one order so that engines seldom deadlock."""

@@ -64,6 +64,11 @@ class Committer:
         self._callers_jobs: deque[Job] = deque()
         self._urgent_jobs: deque[Job] = deque()
         self._riders: deque[Job] = deque()
+        self._shares = (
+            (self._workers_jobs, _WORKERS_BATCH),
+            (self._callers_jobs, _CALLERS_BATCH),
+            (self._riders, _RIDERS_BATCH),
+        )
         self._batch: list[Job] = []
         # Jobs that the database did not take even alone. They are tried one at a time, and share one timer, so that
         # however many there are, the other jobs have the database for most of the time.
@@ -160,9 +165,9 @@ class Committer:
                 self._take(self._urgent_jobs, _WORKERS_BATCH)
                 await self._commit_batch()
             if self._workers_jobs or self._callers_jobs:
-                self._take(self._workers_jobs, _WORKERS_BATCH)
-                self._take(self._callers_jobs, _CALLERS_BATCH)
-                self._take(self._riders, _RIDERS_BATCH)
+                for queue, most in self._shares:
+                    if queue:
+                        self._take(queue, most)
                 await self._commit_batch()
             if self._put_off and self._retry_timer is None:
                 self._plan_retry(_FIRST_PAUSE)

@@ -51,8 +51,9 @@ class Admission:
         settings = self._settings
         free = settings.max_runs - len(self._owned)
         # A step that holds a slot may be waiting for a run of a crowded lane, which must then get its turn.
-        crowded = () if self._executor.slots_on_hold else self._crowded
-        in_lanes = {lane: _STALLED_IN_A_LANE - sum(map(_is_held_up, self._lanes[lane])) for lane in crowded}
+        in_lanes = {}
+        for lane in () if self._executor.slots_on_hold else self._crowded:
+            in_lanes[lane] = _STALLED_IN_A_LANE - sum(map(_is_held_up, self._lanes[lane]))
         return Room(
             self._engine, self._home_queues, settings.queues, backlog, min(free, most), free - settings.max_runs // 10,
             settings.max_bytes - self.bytes, in_lanes, self._usual_sizes,
