@@ -4,6 +4,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Awaitable, Callable, Coroutine, Generator
+from contextlib import suppress
 from operator import attrgetter
 from types import CoroutineType, FunctionType, MethodType
 from typing import Any, ParamSpec, Protocol, TypeAlias, TypeVar, overload
@@ -55,19 +56,17 @@ class Step:
         self.concurrency = concurrency
         self.check_args = check_args
         first = next(iter(self.signature.parameters), None)
+        self.by_name = self._by_name_or_position if is_decorated(function) else self.signature.bind
+        """Gives the arguments of a call for its fingerprint. The function always gets them as they were given."""
         self.receiver = first if first in ("self", "cls") else None
         self.bound_to = (function.__self__,) if type(function) is MethodType else ()
         self.package = str(getattr(function, "__module__", "")).partition(".")[0]
         self.identity = getattr(function, "__module__", None), getattr(function, "__qualname__", None), self.name
         """The same for each of the steps that one `def` makes, if it is in a function that is called again."""
 
-    def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """The arguments of a call, for its fingerprint. The function itself always gets them as they were given."""
-        try:
+    def _by_name_or_position(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        with suppress(TypeError):
             return self.signature.bind(args, kwargs)
-        except TypeError:
-            if not is_decorated(self.function):
-                raise
         if self.receiver and args:
             return {self.receiver: args[0], "*": args[1:], **kwargs}
         return {"*": args, **kwargs}
@@ -154,19 +153,20 @@ class StepFunction:
     __code__ = _any_async_def.__code__
     __defaults__ = __kwdefaults__ = None
 
-    __slots__ = ("__dict__", "__weakref__", "_as_method", "_is_method")  # `functools.wraps` does not copy slots.
+    __slots__ = ("__dict__", "__weakref__", "_as_method", "_called_as")  # `functools.wraps` does not copy slots.
 
     def __init__(self, step: Step, is_method: bool = False) -> None:
         self.__name__ = self.__qualname__ = step.name
         functools.update_wrapper(self, step.function)
         self.__kit_step__ = step  # `functools.wraps` copies this to any decorator above, where mocks can find it.
-        self._is_method = is_method
+        self._called_as = step, is_method
         self._as_method: StepFunction | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Any]:
-        step = self.__kit_step__
-        shared = args[:1] if self._is_method or step.receiver else ()
-        given = Given(args, kwargs, shared + step.bound_to, self._is_method)
+        step, is_method = self._called_as
+        given = Given(
+            args, kwargs, args[:1] + step.bound_to if is_method or step.receiver else step.bound_to, is_method
+        )
         if execution := current_execution():
             return StepCall(step, given, execution)
         coroutine: Any = step.call_directly(given)

@@ -8,8 +8,10 @@ is the same path with recorded events, plus a check that the same calls were iss
 - After `Blocked` is raised the state is void, and the only thing left to do is `unload`.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextvars import Context
+from typing import Any
 
 from .._model import limits
 from .._model.errors import PayloadError, UsageError
@@ -27,6 +29,7 @@ from .stopping import Leftovers
 
 _REPLAYED_AT_ONCE = 128
 _REFUSALS = 100
+_UNREAD: Any = deque(maxlen=0)
 
 
 class Execution(RunState):
@@ -135,7 +138,10 @@ class Execution(RunState):
     def _begin(self, turn: Turn) -> None:
         self.now, self.lead = turn.at, turn.lead
         self.loop.now = turn.at / SECOND
-        self.output = Output()
+        if self.recorded is None:
+            self.output = Output()
+        else:  # Of what a replayed turn asks for, only the calls are looked at.
+            self.output = Output([], _UNREAD, _UNREAD, _UNREAD)
         self._turn_began = self.loop.callbacks_run
         try:
             if apply := events.APPLY.get(type(turn.event)):

@@ -23,7 +23,7 @@ def definition_of(target: object) -> Step | Workflow[..., Any]:
 def as_step(workflow: Workflow[..., Any]) -> tuple[Workflow[..., Any], Step]:
     """A workflow of the same name and types whose body is one step, which a mock can then replace."""
     step = Step(workflow.function, workflow.name)
-    step.signature = workflow.signature
+    step.signature, step.by_name = workflow.signature, workflow.signature.bind
 
     async def body(*args: Any, **kwargs: Any) -> Any:
         return await StepCall(step, Given(args, kwargs), current_execution())

@@ -212,8 +212,8 @@ MUTANTS = [
         file="kit/_replay/state.py",
         old="if self.live:\n            self.output.effects.append(effect)",
         new=(
-            "self.output.effects += self._patches.setdefault(0, [])\n"
-            "        (self.output.effects if self.live else self._patches[0]).append(effect)"
+            "self.live and self.output.effects.extend(self._patches.pop(0, []))\n"
+            "        (self.output.effects if self.live else self._patches.setdefault(0, [])).append(effect)"
         ),
         test="tests/guarantees/test_replay.py::test_a_child_starts_once_and_reports_once[sqlite]",
         failure="the child was started again",
