@@ -145,7 +145,7 @@ async def _deliver_again(
     await tx.fetch("DELETE FROM kit_inbox WHERE run = ?", row.pk)
     tx.changes.posted.pop(row.pk, None)
     row.details.unread = row.details.inbox_size = 0
-    for at, event in (*_taken_in(superseded, kinds), *((mail.at, mail.event) for mail in unread)):
+    for at, event in (*_taken_in(superseded, kinds), *((item.at, item.event) for item in unread)):
         row.inbox_seq += 1  # Not `tx.post`: events keep their times, and signals the numbers that a fork knows them by.
         tx.put_in_inbox(row, InboxItem(row.inbox_seq, at, _failure_undone(event, kinds) or event))
 
@@ -213,7 +213,7 @@ async def _copy_unread(tx: Transaction, source: RunRow, row: RunRow, turns: list
     """Copy the signals that had arrived by the cut, but that the workflow took later or not at all."""
     arrived = turns[at].seen if at < len(turns) else source.inbox_seq
     taken = {turn.event.number for _, turn in standing_turns(turns[: at + 1]) if isinstance(turn.event, Message)}
-    later = [turn.event for turn in turns] + [mail.event for mail in await reads.inbox(tx.sql, source.pk)]
+    later = [turn.event for turn in turns] + [item.event for item in await reads.inbox(tx.sql, source.pk)]
     signals = {event.number: event for event in later if isinstance(event, Message) and event.reply_key is None}
     for number, signal in signals.items():
         if number <= arrived and number not in taken:

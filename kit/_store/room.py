@@ -26,6 +26,9 @@ class Room(msgspec.Struct, frozen=True):
     usual_sizes: Mapping[Lane, int]
     """What the runs of a lane have lately grown to, where that is large."""
 
+    def size_of(self, row: RunRow) -> int:
+        return max(row.size, self.usual_sizes.get(row.lane, 0)) if self.usual_sizes else row.size
+
 
 class Claimant:
     """An engine's `Room`, less what this transaction has claimed for it."""
@@ -44,18 +47,16 @@ class Claimant:
         return min(self.runs, self._from_queues, self._in_lanes.get(lane, self.runs))
 
     def can_take(self, row: RunRow, now: int) -> bool:
-        if self.runs <= 0 or (self._bytes <= 0 and self._size(row) > _SMALL):
+        if self.runs <= 0 or (self._bytes <= 0 and self.room.size_of(row) > _SMALL):
             return False
-        is_woken = row.details.admitted and row.wake_at is not None and row.wake_at <= now
-        return is_woken or self.from_queue(row.lane) > 0
+        if row.details.admitted and row.wake_at is not None and row.wake_at <= now:
+            return True
+        return self._from_queues > 0 and not (self._in_lanes and self._in_lanes.get(row.lane, 1) <= 0)
 
     def take(self, row: RunRow) -> None:
         self.runs -= 1
-        self._bytes -= self._size(row)
+        self._bytes -= self.room.size_of(row)
         if row.gate == Gate.READY:
             self._from_queues -= 1
-            if row.lane in self._in_lanes:
+            if self._in_lanes and row.lane in self._in_lanes:
                 self._in_lanes[row.lane] -= 1
-
-    def _size(self, row: RunRow) -> int:
-        return max(row.size, self.room.usual_sizes.get(row.lane, 0))

@@ -130,14 +130,14 @@ class Transaction:
     def write(self, bulk: Bulk, *values: Any) -> None:
         self._writes[bulk].append(values)
 
-    def put_in_inbox(self, row: RunRow, mail: InboxItem) -> None:
-        name = mail.event.name if type(mail.event) is Message else None
+    def put_in_inbox(self, row: RunRow, item: InboxItem) -> None:
+        name = item.event.name if type(item.event) is Message else None
         row.details.unread += name is not None
-        body = encode(mail.event)
-        mail.size = len(body)
-        row.details.inbox_size += mail.size
-        self.write(_ADD_TO_INBOX, row.pk, mail.seq, mail.at, name, body)
-        self.changes.posted.setdefault(row.pk, []).append(mail)
+        body = encode(item.event)
+        item.size = len(body)
+        row.details.inbox_size += item.size
+        self.write(_ADD_TO_INBOX, row.pk, item.seq, item.at, name, body)
+        self.changes.posted.setdefault(row.pk, []).append(item)
         self.save(row)
 
     def post(self, row: RunRow, event: Event) -> None:

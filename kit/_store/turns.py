@@ -112,10 +112,10 @@ async def advance(change: Advance, check_child: CheckChild, tx: Transaction) -> 
 
 
 async def _change_row(tx: Transaction, row: RunRow, change: Advance, check_child: CheckChild) -> None:
-    for mail in change.consumed:
-        tx.write(_CONSUME, row.pk, mail.seq)
-        row.details.unread -= type(mail.event) is Message
-        row.details.inbox_size = max(0, row.details.inbox_size - mail.size)
+    for item in change.consumed:
+        tx.write(_CONSUME, row.pk, item.seq)
+        row.details.unread -= type(item.event) is Message
+        row.details.inbox_size = max(0, row.details.inbox_size - item.size)
         tx.save(row)
     if change.growth:
         row.details.history_size += change.growth
@@ -253,7 +253,7 @@ async def _renew(tx: Transaction, row: RunRow, renew: Renew, length: int) -> Non
     await tx.fetch("DELETE FROM kit_journal WHERE run = ?", row.pk)
     dropped = await tx.fetch("DELETE FROM kit_inbox WHERE run = ? AND name IS NULL RETURNING length(event)", row.pk)
     details.inbox_size = max(0, details.inbox_size - sum(size for (size,) in dropped))
-    tx.changes.posted[row.pk] = [mail for mail in tx.changes.posted.get(row.pk, ()) if type(mail.event) is Message]
+    tx.changes.posted[row.pk] = [item for item in tx.changes.posted.get(row.pk, ()) if type(item.event) is Message]
     for message in renew.unread:
         tx.put_in_inbox(row, InboxItem(message.number, message.sent_at, message))
     row.seed, row.workflow, row.owner = derive(row.seed, "next"), renew.invocation.workflow, None

@@ -101,7 +101,7 @@ def test_a_parked_run_that_another_engine_has_had_loads_what_is_new():
 @pytest.mark.parametrize("change", [{"epoch": 2}, {"owner": 8}, {"closed_at": NOW}, {"seed": "another"}])
 def test_a_run_that_is_lost_abandons_its_attempts(change):
     it = Driver().start()
-    assert it.tell("changed", *it.changing(**change)).keys() == {orders.Abandon, orders.Drop}
+    assert it.tell("changed", *it.changing(**change)).keys() == {orders.Discard, orders.Drop}
 
 
 def test_a_refused_commit_releases_nothing():
@@ -117,7 +117,7 @@ def test_a_step_is_stopped_only_once_the_cancel_has_committed():
 def test_a_queued_step_is_stopped_without_an_attempt():
     it = Driver().queue()
     it.tell("changed", *it.changing(Cancelled()))
-    assert it.commit().keys() == {orders.Abandon, orders.Commit}
+    assert it.commit().keys() == {orders.Discard, orders.Commit}
     assert it.advance.then.ending.status is Status.CANCELLED
 
 
@@ -156,7 +156,7 @@ def test_a_stalled_run_says_that_it_no_longer_is_before_its_step_starts():
 
 def test_a_run_that_has_done_nothing_is_given_back_untouched():
     it = Driver().queue()
-    assert it.tell("give_back", NOW).keys() == {orders.Abandon, orders.Commit}
+    assert it.tell("give_back", NOW).keys() == {orders.Discard, orders.Commit}
     assert type(it.advance.then) is GiveBack and it.advance.then.is_untouched
 
 

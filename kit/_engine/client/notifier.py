@@ -72,7 +72,7 @@ class Tracker:
             self.wake(want)
 
 
-Wait: TypeAlias = tuple[Tracker, Want]
+Interest: TypeAlias = tuple[Tracker, Want]
 
 
 class Notifier:
@@ -87,10 +87,10 @@ class Notifier:
         self._environment = environment
         self._trackers: WeakValueDictionary[str, Tracker] = WeakValueDictionary()
         self._waited_on: dict[str, Tracker] = {}
-        self._waits: set[Wait] = set()
-        self._waits_for_change: set[Wait] = set()
+        self._waits: set[Interest] = set()
+        self._waits_for_change: set[Interest] = set()
         """No query lists the latest changes of every kind, so each look checks these."""
-        self._in_doubt: set[Wait] = set()
+        self._in_doubt: set[Interest] = set()
         """The waits that may have been met, which the next look checks."""
         self._stale = asyncio.Event()
         self._swept_at = -math.inf
@@ -165,7 +165,7 @@ class Notifier:
                 finally:
                     sweep.cancel()
 
-    def _add(self, wait: Wait, waiter: Waiter) -> None:
+    def _add(self, wait: Interest, waiter: Waiter) -> None:
         tracker, want = wait
         tracker.waiters.setdefault(want, {})[waiter] = None
         self._waited_on[tracker.id] = tracker
@@ -173,7 +173,7 @@ class Notifier:
         if want == "change":
             self._waits_for_change.add(wait)
 
-    def _remove(self, wait: Wait, waiter: Waiter) -> None:
+    def _remove(self, wait: Interest, waiter: Waiter) -> None:
         tracker, want = wait
         del tracker.waiters[want][waiter]
         if not tracker.waiters[want]:

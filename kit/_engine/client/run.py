@@ -66,8 +66,8 @@ class Run(Generic[R_co]):
         async def read(sql: Sql) -> tuple[RunRow, History, list[Message]]:
             row, ending = await reads.run_and_ending(sql, self.id, damaged=damage)
             history = History(self.id, await reads.turns(sql, row.pk, damaged=damage), ending)
-            mail = await reads.inbox(sql, row.pk, damaged=damage) if row.details.unread else []
-            return row, history, [item.event for item in mail if isinstance(item.event, Message)]
+            items = await reads.inbox(sql, row.pk, damaged=damage) if row.details.unread else []
+            return row, history, [item.event for item in items if isinstance(item.event, Message)]
 
         self._client.check_usable("run.history()")
         row, history, unread = await self._client.committer.read_snapshot(read)

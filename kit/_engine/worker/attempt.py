@@ -30,7 +30,7 @@ from .verdict import Verdict
 log = logging.getLogger("kit")
 
 
-class Host(Protocol):
+class Services(Protocol):
     """What an attempt needs of its executor."""
 
     loop: asyncio.AbstractEventLoop
@@ -57,31 +57,31 @@ class Attempt:
     """
 
     __slots__ = (
-        "_host", "_row", "_stopping", "_thread", "function", "interruption", "is_async", "key_use", "number",
+        "_executor", "_row", "_stopping", "_thread", "function", "interruption", "is_async", "key_use", "number",
         "pending", "phase", "resources", "run", "run_id", "sleepers", "step", "task",
     )  # fmt: skip
 
-    def __init__(self, host: Host, run: RunMachine, pending: PendingStep) -> None:
+    def __init__(self, executor: Services, run: RunMachine, pending: PendingStep) -> None:
         self.run = run
         self.pending = pending
         self.step: Step = pending.definition
-        self.function, self.is_async = host.environment.function_of(self.step)
+        self.function, self.is_async = executor.environment.function_of(self.step)
         self.run_id = run.row.id
         self.number = pending.tries.count + 1
-        self.resources = host.resources
+        self.resources = executor.resources
         self.key_use: KeyUse | None = None
         self.phase: Literal["new", "awaiting", "in a thread", "returned", "ended"] = "new"
         self.interruption: Literal["stop", "timeout", "abandon"] | None = None
         self.sleepers = 0
         self.task: asyncio.Task[None] | None = None
-        self._host = host
+        self._executor = executor
         self._row = run.row
         self._stopping = False
         self._thread: concurrent.futures.Future[None] | None = None
 
     def start(self) -> None:
         # Not through the host's task factory, which may start it at once or give it a request's context.
-        self.task = asyncio.Task(self._run(), loop=self._host.loop, context=contextvars.Context())
+        self.task = asyncio.Task(self._run(), loop=self._executor.loop, context=contextvars.Context())
 
     def stop(self) -> None:
         """Its outcome still comes, once it has stopped. A thread is waited for."""
@@ -107,20 +107,20 @@ class Attempt:
         return derive(self._row.seed, f"key/{self.pending.issued.id}")
 
     def now(self) -> int:
-        return self._host.environment.now()
+        return self._executor.environment.now()
 
     def publish(self, feed: str, value: bytes) -> None:
-        if hooks.running_loop() is not self._host.loop:
-            self._host.loop.call_soon_threadsafe(self.publish, feed, value)
+        if hooks.running_loop() is not self._executor.loop:
+            self._executor.loop.call_soon_threadsafe(self.publish, feed, value)
         elif self.phase != "ended" and self.interruption != "abandon":
-            self._host.published(self, feed, value)
+            self._executor.published(self, feed, value)
 
     async def sleep_until(self, when: int) -> None:
-        if when <= self.now() or hooks.running_loop() is not self._host.loop:
+        if when <= self.now() or hooks.running_loop() is not self._executor.loop:
             await asyncio.sleep((when - self.now()) / SECOND)
             return
-        woken = self._host.loop.create_future()
-        alarm = self._host.environment.call_at(when, partial(release, woken))
+        woken = self._executor.loop.create_future()
+        alarm = self._executor.environment.call_at(when, partial(release, woken))
         try:
             with self._sleeping():
                 await woken
@@ -128,17 +128,17 @@ class Attempt:
             alarm.cancel()
 
     async def wait_for_run(self, changed: Awaitable[None]) -> None:
-        if hooks.running_loop() is not self._host.loop:
+        if hooks.running_loop() is not self._executor.loop:
             await changed
             return
-        with self._sleeping(), self._host.awaiting_a_run(self):
+        with self._sleeping(), self._executor.awaiting_a_run(self):
             await changed
 
     @contextmanager
     def _sleeping(self) -> Iterator[None]:
         """Meanwhile it waits for time or for another run, so a fake clock need not wait for it."""
         self.sleepers += 1
-        self._host.environment.stir()
+        self._executor.environment.stir()
         try:
             yield
         finally:
@@ -151,27 +151,27 @@ class Attempt:
         try:
             await self._attempt()
         except (KeyboardInterrupt, SystemExit) as exit:
-            self._host.process_is_exiting = isinstance(exit, SystemExit)
-            if self._host.process_is_exiting:
+            self._executor.process_is_exiting = isinstance(exit, SystemExit)
+            if self._executor.process_is_exiting:
                 message = "the process is exiting from inside step %s of run %r, which will run again"
                 log.error(message, self.step.name, self.run_id, exc_info=True, extra={"run_id": self.run_id})
             assert self.task is not None
             self.task.add_done_callback(asyncio.Task.exception)  # It leaves through the loop; do not log it too.
             raise
         except (Exception, asyncio.CancelledError) as fault:
-            if self.interruption != "abandon" and not self._host.is_being_cancelled():
-                self._host.faulted(self, fault)
+            if self.interruption != "abandon" and not self._executor.is_being_cancelled():
+                self._executor.faulted(self, fault)
         finally:
             self.phase = "ended"
             self.task = None  # Its context holds this attempt, and a cycle would be work for the collector.
-            self._host.exited(self)
+            self._executor.exited(self)
 
     async def _attempt(self) -> None:
-        host, pending = self._host, self.pending
-        if host.lease.lapsed:  # If the run has moved meanwhile, renewing abandons this attempt.
-            await host.lease.renew()
-        loan = await host.sharing.lend(self.run, pending) if pending.given.shared else None
-        verdict = Verdict(pending, self.run_id, host.environment.now())
+        executor, pending = self._executor, self.pending
+        if executor.lease.lapsed:  # If the run has moved meanwhile, renewing abandons this attempt.
+            await executor.lease.renew()
+        loan = await executor.sharing.lend(self.run, pending) if pending.given.shared else None
+        verdict = Verdict(pending, self.run_id, executor.environment.now())
         value, error = (None, asyncio.CancelledError()) if self.interruption else await self._call(verdict)
         self.phase = "returned"
         if self.key_use is not None:
@@ -180,14 +180,14 @@ class Attempt:
             error = await self._complaint(loan) or error
         if self.interruption == "abandon":
             return
-        now = host.environment.now()
+        now = executor.environment.now()
         if self._stopping and isinstance(error, asyncio.CancelledError):
             outcome: Done | Retrying = verdict.stopped()
         else:
             outcome = verdict.of(value, error, now, not self._stopping)
         overrun = self._thread if self._thread is not None and self.interruption and not self._thread.cancel() else None
         self.phase = "ended"
-        host.ended(self, outcome, overrun is not None, now)
+        executor.ended(self, outcome, overrun is not None, now)
         if overrun is not None:
             verdict.log(
                 logging.WARNING, "has passed its timeout, but its thread cannot be stopped; a retry waits for it"
@@ -201,13 +201,15 @@ class Attempt:
 
     async def _call(self, verdict: Verdict) -> tuple[Any, BaseException | None]:
         """What the step's function returned, or what it raised."""
-        host, timeout, given = self._host, self.step.timeout, verdict.given
-        timer = None if timeout is None else host.environment.call_later(timeout, partial(self._interrupt, "timeout"))
+        executor, timeout, given = self._executor, self.step.timeout, verdict.given
+        timer = (
+            None if timeout is None else executor.environment.call_later(timeout, partial(self._interrupt, "timeout"))
+        )
         try:
             if self.step.retry is not None:
                 verdict.begin(self.step.retry)
-            host.environment.attempt_begins(self.step, given)
-            with host.telemetry.step(self._row, self.step.name, self.number):
+            executor.environment.attempt_begins(self.step, given)
+            with executor.telemetry.step(self._row, self.step.name, self.number):
                 self.phase = "awaiting"
                 if self.is_async:
                     value = await given.call(self.function)
@@ -219,7 +221,7 @@ class Attempt:
             if self.interruption == "timeout":  # The traceback shows where the step was when its time ran out.
                 problem = f"step {self.step.name} took over {(timeout or 0) / SECOND:g} seconds"
                 return None, StepTimeout(problem).with_traceback(cancel.__traceback__)
-            if self.interruption is None and host.is_being_cancelled():
+            if self.interruption is None and executor.is_being_cancelled():
                 raise  # The host is cancelling every task. That is no outcome.
             return None, cancel
         except BaseException as error:
@@ -253,7 +255,7 @@ class Attempt:
                 thread.set_result(None)
 
         self.phase = "in a thread"
-        limiter = self._host.any_number_of_threads
+        limiter = self._executor.any_number_of_threads
         value = await anyio.to_thread.run_sync(guarded, abandon_on_cancel=True, limiter=limiter)
         self._thread = None
         if not inspect.isawaitable(value):
@@ -262,7 +264,7 @@ class Attempt:
         return await value
 
     async def _complaint(self, loan: Loan) -> BaseException | None:
-        while self.interruption != "abandon" and not self._host.is_being_cancelled():
+        while self.interruption != "abandon" and not self._executor.is_being_cancelled():
             with suppress(asyncio.CancelledError):  # The step may have left a cancel of its own task behind.
                 return await loan.complaint()
         raise asyncio.CancelledError

@@ -43,7 +43,7 @@ class Stop(msgspec.Struct, gc=False):
     step: PendingStep
 
 
-class Abandon(msgspec.Struct, gc=False):
+class Discard(msgspec.Struct, gc=False):
     """Take the step out of line, or stop its attempt and discard the outcome."""
 
     step: PendingStep
@@ -76,4 +76,4 @@ class Drop(msgspec.Struct, gc=False):
     """Forget the run."""
 
 
-Order: TypeAlias = Load | Commit | Queue | Start | Stop | Abandon | SetAlarm | Log | AwaitTrial | Own | Keep | Drop
+Order: TypeAlias = Load | Commit | Queue | Start | Stop | Discard | SetAlarm | Log | AwaitTrial | Own | Keep | Drop

@@ -34,10 +34,10 @@ from .inbox import Inbox
 from .orders import AwaitTrial, Commit, Drop, Keep, Load, Log, Order, Own, SetAlarm
 from .step_machine import Steps
 
-RunState: TypeAlias = Literal[
+State: TypeAlias = Literal[
     "parked", "suspect", "loading", "replaying", "turning", "committing", "working", "draining", "gone"
 ]
-RUN_MOVES: dict[RunState, tuple[RunState, ...]] = {
+RUN_MOVES: dict[State, tuple[State, ...]] = {
     "parked": ("suspect", "loading", "turning", "committing", "gone"),
     "suspect": ("loading", "turning", "committing", "gone"),
     "loading": ("replaying", "turning", "committing", "draining", "gone"),
@@ -74,7 +74,7 @@ class RunMachine:
     def __init__(
         self, row: RunRow, engine: int, settings: Settings, on_intrusion: Callable[[str], None] | None
     ) -> None:
-        self.state: RunState = "parked"
+        self.state: State = "parked"
         self.orders: deque[Order] = deque()
         self.row = row
         self._engine = engine
@@ -109,7 +109,7 @@ class RunMachine:
         self._expects_rest = False
         """Whether, if the commit in flight brings no news, there will be nothing to do but act on its steps."""
 
-    def _enter(self, state: RunState) -> None:
+    def _enter(self, state: State) -> None:
         if state != self.state and state not in RUN_MOVES[self.state]:
             raise AssertionError(f"a run cannot go from {self.state} to {state}")
         self.state = state

@@ -15,7 +15,7 @@ from typing import Literal, TypeAlias
 from ..._model.records import Done, Ending, Retrying, Status
 from ..._model.waits import Wait, WaitKind
 from ..._replay.calls import PendingStep
-from .orders import Abandon, Order, Queue, Start, Stop
+from .orders import Discard, Order, Queue, Start, Stop
 
 StepState: TypeAlias = Literal["issued", "queued", "reserved", "running", "stopping", "ended", "backoff", "gone"]
 StepInput: TypeAlias = Literal["issue", "queue", "wait", "due", "reserve", "start", "stop", "withdraw", "end", "finish"]
@@ -163,13 +163,13 @@ class Steps:
         if not self.states and not self.overrun:
             return
         attempted = [step for step, state in self.states.items() if state not in ("issued", "backoff", "ended")]
-        self._orders += map(Abandon, [*attempted, *self.overrun])
+        self._orders += map(Discard, [*attempted, *self.overrun])
 
     def _withdraw(self, step: PendingStep) -> None:
         self._move(step, "withdraw")
         self.queued.pop(step, None)
         self.reserved.pop(step, None)
-        self._orders.append(Abandon(step))
+        self._orders.append(Discard(step))
 
     def _end_backoff(self, step: PendingStep) -> None:
         self._move(step, "due")

@@ -278,7 +278,7 @@ _CARRY_OUT: dict[type, Callable[[Worker, RunMachine, Any], None]] = {
     orders.Queue: lambda worker, run, order: worker.executor.queue(run, order.step),
     orders.Start: Worker._start,
     orders.Stop: lambda worker, _, order: worker.executor.stop(order.step),
-    orders.Abandon: lambda worker, _, order: worker.executor.abandon(order.step),
+    orders.Discard: lambda worker, _, order: worker.executor.abandon(order.step),
     orders.SetAlarm: Worker._set_alarm,
     orders.Log: lambda _, run, order: telemetry.warn(run.row, order.news, order.incident),
     orders.AwaitTrial: lambda worker, run, _: worker._quarantine.add(run, run.row.details.crashes),
