@@ -11,7 +11,6 @@ from ..._model.records import Done, Ending, Retrying, Status
 from ..._model.retry import Again, RetryPolicy, Trial
 from ..._model.times import NEVER, SECOND
 from ..._model.values import failures
-from ..._model.values.shapes import SCALARS
 from ..._model.values.tracebacks import from_users_frame
 from ..._replay.calls import PendingStep
 from .step_machine import STOPPED
@@ -79,7 +78,6 @@ class Verdict:
         if self._checked is not None and self._checked[0] is value:
             return self._checked[1]
         payload, decoded = self._step.signature.result.round_trip(value)
-        # The workflow must not get the step's own object, if that can change, since replay would not.
-        if decoded is not value or type(value) in SCALARS:
+        if decoded is not value:  # The workflow must not get the step's own object, since replay would not.
             self._pending.decoded = payload, decoded
         return Ending(_COMPLETED, payload)

@@ -32,6 +32,7 @@ class Codec:
         """What the values are, for messages: "the result of charge()"."""
         self._constraints = models.constraint_check(annotation)
         self._trusted = {kind for kind in SCALARS if annotation is Any or annotation is kind}
+        self._is_scalar = len(self._trusted) == 1
 
     @cached_property
     def label(self) -> str:
@@ -65,6 +66,8 @@ class Codec:
 
     def decode(self, payload: bytes, check_names: bool = True) -> Any:
         try:
+            if self._is_scalar and payload[:1] == _NATIVE:  # It has no validator, no fields and no constraint.
+                return self._native.decode(memoryview(payload)[1:])
             value = self._decode(payload, check_names and self.annotation is not Any)
         except PayloadError:
             raise
