@@ -330,6 +330,47 @@ async def sandbox(_):
         report(f"A whole sandbox test of {title}", f"{1000 * seconds:.1f} ms")
 
 
+@kit.step
+async def haul(load: bytes) -> None:
+    await asyncio.sleep(0.15)
+
+
+@kit.workflow(timeout=5)
+async def freight(load: bytes) -> None:
+    await haul(load)
+
+
+async def queue_freight(path, count, size):
+    async with kit.Engine(path, durability="process") as client:
+        at_once = 1 if size else 1000
+        for _ in range(count // at_once):
+            await asyncio.gather(*(client.start(freight(bytes(size))) for _ in range(at_once)))
+
+
+async def work_off(path, count, size):
+    """Another process fills the database, so that the peak of memory is the worker's alone."""
+    fill = f"import asyncio, benchmarks.scale as it; asyncio.run(it.queue_freight({path!r}, {count}, {size}))"
+    subprocess.run([sys.executable, "-c", fill], check=True)
+    began, waits = time.perf_counter(), []
+    async with kit.Engine(path, [freight, chain]) as engine:
+        while await engine.list(["pending", "running", "waiting"], freight, limit=1):
+            await asyncio.sleep(0.5)
+            waits.append(await timed(engine.run(chain(1))))
+        seconds = time.perf_counter() - began
+        assert not await engine.list(["failed", "timed_out", "blocked"])
+    peak = next(int(line.split()[1]) for line in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in line)
+    urgent = f"{1000 * statistics.median(waits):.0f} ms, {1000 * max(waits):.0f} at worst"
+    report(f"A backlog of {count:,} runs of {size:,} bytes", f"{seconds:.0f} s in {peak // 1024} MB; another run takes {urgent}")
+
+
+async def long_backlog(path):
+    await work_off(path, 100_000, 0)
+
+
+async def heavy_backlog(path):
+    await work_off(path, 1000, 20_000_000)
+
+
 START_UP = """
 import time; began = time.perf_counter()
 import asyncio, sys, kit
