@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from contextlib import asynccontextmanager, closing
+from pathlib import Path
 
 import msgspec
 
@@ -360,15 +361,20 @@ async def work_off(path, count, size):
         assert not await engine.list(["failed", "timed_out", "blocked"])
     peak = next(int(line.split()[1]) for line in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in line)
     urgent = f"{1000 * statistics.median(waits):.0f} ms, {1000 * max(waits):.0f} at worst"
-    report(f"A backlog of {count:,} runs of {size:,} bytes", f"{seconds:.0f} s in {peak // 1024} MB; another run takes {urgent}")
+    report(
+        f"A backlog of {count:,} runs of {size:,} bytes",
+        f"{seconds:.0f} s in {peak // 1024} MB; another run takes {urgent}",
+    )
 
 
+@benchmark
 async def long_backlog(path):
     await work_off(path, 100_000, 0)
 
 
+@benchmark
 async def heavy_backlog(path):
-    await work_off(path, 1000, 20_000_000)
+    await work_off(path, 100, 20_000_000)
 
 
 START_UP = """
