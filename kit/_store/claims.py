@@ -117,7 +117,8 @@ async def claim(tx: Transaction, queue: RunQueue, workflows: list[str], most: in
     backlog = [lane.workflow for lane in lanes if lane.has_ready]
     within_room = [_within_room(it, queue, claimant, it.workflow in refused, tx.now) for it in lanes]
     progressed = any(row.id in tx.changes.rows for row in candidates)
-    return Claimed(_earliest(within_room, await rate.opens_at(tx)), backlog, within_room != lanes, progressed)
+    due = tx.now if granted and refused else _earliest(within_room, await rate.opens_at(tx))
+    return Claimed(due, backlog, within_room != lanes, progressed)
 
 
 def _within_room(lane: LaneWork, queue: RunQueue, claimant: Claimant, refused: bool, now: int) -> LaneWork:

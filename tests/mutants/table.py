@@ -190,7 +190,7 @@ MUTANTS = [
         5,
         "a signal stays in the inbox once received",
         file="kit/_store/turns.py",
-        old="tx.write(_CONSUME, row.pk, mail.seq)",
+        old="tx.write(_CONSUME, row.pk, item.seq)",
         new="pass",
         test=(
             "tests/guarantees/test_replay.py::test_a_signal_that_was_received_does_not_come_again_after_a_crash[sqlite]"
@@ -296,14 +296,14 @@ MUTANTS = [
         7,
         "a checkpoint that is refused fails its run",
         file="kit/_store/turns.py",
-        old="    for mail in change.consumed:",
+        old="    for item in change.consumed:",
         new=(
             "    try:\n"
             "        await tx.flush()\n"
             "    except Exception as error:\n"
             "        await lifecycle.close(tx, row, failures.failed(error))\n"
             "        return row\n"
-            "    for mail in change.consumed:"
+            "    for item in change.consumed:"
         ),
         test="tests/guarantees/test_harmlessness.py::test_a_checkpoint_may_be_refused_for_a_while[sqlite]",
         failure="the fault left the run failed",

@@ -18,6 +18,8 @@ from .run_machine import RunMachine
 
 _STALLED_IN_A_LANE = 32
 _PATIENCE = SECOND // 10
+_BYTES_AT_ONCE = 8 * 1024 * 1024
+"""In one transaction, since other work waits while it reads them and their first turns decode them."""
 _LARGE = 64 * 1024
 
 
@@ -56,7 +58,7 @@ class Admission:
             in_lanes[lane] = _STALLED_IN_A_LANE - sum(map(_is_held_up, self._lanes[lane]))
         return Room(
             self._engine, self._home_queues, settings.queues, backlog, min(free, most), free - settings.max_runs // 10,
-            settings.max_bytes - self.bytes, in_lanes, self._usual_sizes,
+            min(settings.max_bytes - self.bytes, _BYTES_AT_ONCE), in_lanes, self._usual_sizes,
         )  # fmt: skip
 
     def own(self, run: RunMachine) -> None:
