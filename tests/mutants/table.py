@@ -23,7 +23,7 @@ MUTANTS = [
         file="kit/_engine/client/run.py",
         old="await client.committer.write(\n            lambda tx: lifecycle.start(",
         new=(
-            "(lambda *job: asyncio.ensure_future(client.committer.write(*job)))(\n"
+            "(lambda *job, size: asyncio.ensure_future(client.committer.write(*job)))(\n"
             "            lambda tx: lifecycle.start("
         ),
         test="tests/guarantees/test_acknowledgements.py::test_it_survives_a_kill_that_comes_at_once[sqlite-start]",
@@ -212,8 +212,9 @@ MUTANTS = [
         file="kit/_replay/state.py",
         old="if self.live:\n            self.output.effects.append(effect)",
         new=(
-            "self.live and self.output.effects.extend(self._patches.pop(0, []))\n"
-            "        (self.output.effects if self.live else self._patches.setdefault(0, [])).append(effect)"
+            "self.loop.when_idle.append(\n"
+            "            lambda once=[effect]: self.live and once and self.output.effects.append(once.pop())\n"
+            "        )"
         ),
         test="tests/guarantees/test_replay.py::test_a_child_starts_once_and_reports_once[sqlite]",
         failure="the child was started again",
@@ -281,7 +282,7 @@ MUTANTS = [
         test=(
             "tests/guarantees/test_ownership.py::test_a_signal_does_not_hand_an_executing_run_to_another_engine[sqlite]"
         ),
-        failure="two engines are executing the run",
+        failure="is running, from which there is no move 'claim'",
     ),
     Mutant(
         7,
