@@ -73,6 +73,7 @@ async def test_side_by_side(case, kind):
     theirs, ours, waits = [], [], [0]
 
     def function(text: str, by: int) -> str:
+        theirs.append("call")
         return behave(len(waits))
 
     try:
@@ -82,6 +83,7 @@ async def test_side_by_side(case, kind):
 
     @kit.step(retry=observed(kind, options, ours))
     async def function(text: str, by: int) -> str:
+        ours.append("call")
         return behave(kit.current().attempt)
 
     @kit.workflow
